@@ -1,0 +1,62 @@
+"""Repacking a weight into the private layouts that the tensor-core kernels read fastest."""
+
+from __future__ import annotations
+
+import torch
+
+from fp4kit.formats.layouts import TILE_ROWS, TILED_CODES, TILED_NARROW_SCALES, TILED_SCALES, TRAILER_BYTES
+from fp4kit.formats.slabs import as_batch, plain_slabs, slab_elements
+from fp4kit.formats.spec import MXFP4
+from fp4kit.formats.tensor import FP4Tensor
+
+NARROW_HIGHEST_SCALE = 128
+NARROW_SPREAD = 24
+_UNIT_SCALE = 127
+_MAGNITUDE_BITS = 0x77
+_PACKED_SLAB_FACTOR = 16  # Nothing is widened here, so a slab of the usual size in bytes holds more elements.
+
+
+def _scale_ranges(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """(lowest, highest) scale byte of each row, over the blocks that hold a non-zero value."""
+    unused = (codes & _MAGNITUDE_BITS).unflatten(-1, (scales.shape[-1], MXFP4.block // 2)).amax(-1) == 0
+    empty = unused.all(-1)
+    spoiled = (scales == MXFP4.nan_scale).any(-1)
+    lowest = scales.masked_fill(unused, 255).amin(-1).masked_fill_(empty, _UNIT_SCALE).masked_fill_(spoiled, 0)
+    highest = scales.masked_fill(unused, 0).amax(-1).masked_fill_(empty, _UNIT_SCALE).masked_fill_(spoiled, 255)
+    return torch.stack((lowest, highest), dim=-1)
+
+
+def tile(tensor: FP4Tensor) -> FP4Tensor:
+    """`tensor` in the tiled layouts. For MXFP4 this waits for the device once, to learn if the scales are narrow."""
+    if tensor._code_layout == TILED_CODES:
+        return tensor
+    format, source = tensor._format, as_batch(tensor)
+    batch, n, k = source.shape
+    height, width = TILED_SCALES.padded(n, k // format.block, format)
+    codes = source._codes.new_empty((batch, *TILED_CODES.stored_shape(n, k // 2, format)))
+    # The fill is what remains in the trailer for the padding rows.
+    scales = codes.new_full((batch, *TILED_SCALES.stored_shape(n, k // format.block, format)), _UNIT_SCALE)
+    trailer = scales[:, height * width :]
+    narrow = codes.new_ones((), dtype=torch.bool)
+
+    for matrices, rows, slab in plain_slabs(source, _PACKED_SLAB_FACTOR * slab_elements(tensor.device), TILE_ROWS):
+        panels = TILED_CODES.arrange(slab._codes, format)
+        start, stop = rows.start, rows.start + panels.shape[1]
+        codes[matrices, start:stop] = panels
+        scales[matrices, start * width : stop * width] = TILED_SCALES.arrange(slab._scales, format)
+        if format == MXFP4:
+            ranges = _scale_ranges(slab._codes, slab._scales)
+            trailer[matrices, TRAILER_BYTES * rows.start : TRAILER_BYTES * rows.stop] = ranges.flatten(1)
+            spread = ranges[..., 1] - ranges[..., 0]
+            narrow &= (slab._scales.amax() <= NARROW_HIGHEST_SCALE) & (spread.amax() <= NARROW_SPREAD)
+
+    leading = tensor.shape[:-2]
+    return FP4Tensor(
+        codes.view(*leading, *codes.shape[1:]),
+        scales.view(*leading, scales.shape[1]),
+        tensor._tensor_scale,
+        format,
+        TILED_CODES,
+        TILED_NARROW_SCALES if format == MXFP4 and bool(narrow) else TILED_SCALES,
+        tuple(tensor.shape[-2:]),
+    )

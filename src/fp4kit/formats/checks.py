@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 import torch
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_FLOAT32 = torch.finfo(torch.float32)
+_FLOAT32_LEAST = 2.0**-149
+_FLOAT32_GREATEST = torch.finfo(torch.float32).max
 
 
 def _listed(options: Collection[object]) -> str:
@@ -54,16 +55,23 @@ def check_has_axes(argument: str, shape: Sequence[int]) -> None:
         raise ValueError(f"{argument} has shape (); expected at least one axis")
 
 
+def check_row_scale(argument: str, value: torch.Tensor | float, shape: Sequence[int], device: torch.device) -> None:
+    """`value` is a positive number, or a float32 tensor that broadcasts against the rows of an operand of `shape`."""
+    if isinstance(value, torch.Tensor):
+        check_tensor(argument, value, (torch.float32,), device)
+        rows = (*shape[:-1], 1)
+        if value.ndim > len(rows) or any(value.shape[i] not in (1, rows[i]) for i in range(-value.ndim, 0)):
+            raise ValueError(f"{argument} has shape {tuple(value.shape)}; expected one that broadcasts to {rows}")
+    elif not isinstance(value, (int, float)) or isinstance(value, bool):
+        raise TypeError(f"{argument} is a {type(value).__name__}; expected a float32 tensor or a number")
+    elif not _FLOAT32_LEAST <= value <= _FLOAT32_GREATEST:
+        raise ValueError(f"{argument} is {value}; expected a positive number that float32 can hold")
+
+
 def row_scale(argument: str, value: torch.Tensor | float, shape: Sequence[int], device: torch.device) -> torch.Tensor:
-    """`value` as a float32 tensor that broadcasts against the rows of an operand of `shape`."""
-    if isinstance(value, (int, float)) and not isinstance(value, bool):
-        if not 0 < value <= _FLOAT32.max:
-            raise ValueError(f"{argument} is {value}; expected a positive number that float32 can hold")
-        # A fill, unlike a copy from the host, neither synchronises nor breaks graph capture.
-        return torch.full((), value, dtype=torch.float32, device=device)
-    check_tensor(argument, value, (torch.float32,), device)
-    assert isinstance(value, torch.Tensor)
-    rows = (*shape[:-1], 1)
-    if value.ndim > len(rows) or any(value.shape[i] != 1 and value.shape[i] != rows[i] for i in range(-value.ndim, 0)):
-        raise ValueError(f"{argument} has shape {tuple(value.shape)}; expected one that broadcasts to {rows}")
-    return value
+    """`value` checked, and as a tensor."""
+    check_row_scale(argument, value, shape, device)
+    if isinstance(value, torch.Tensor):
+        return value
+    # A fill, unlike a copy from the host, neither synchronises nor breaks graph capture.
+    return torch.full((), value, dtype=torch.float32, device=device)

@@ -53,7 +53,9 @@ def _one_per_axis(index: tuple[Index, ...], shape: torch.Size) -> list[_AxisInde
 
 def _column_range(columns: _AxisIndex, block: int) -> tuple[int, int]:
     if not isinstance(columns, slice) or columns.step != 1 or columns.start % block or columns.stop % block:
-        raise ValueError(f"columns are {columns}; expected a slice with step 1 on block boundaries (multiples of {block})")
+        raise ValueError(
+            f"columns are {columns}; expected a slice with step 1 on block boundaries (multiples of {block})"
+        )
     return columns.start, columns.stop
 
 
@@ -119,7 +121,9 @@ def _shared_tensor_scale(scales: list[torch.Tensor]) -> torch.Tensor:
     for i, scale in enumerate(scales):
         # Slices of one tensor share the memory, which spares the comparison and its wait for the device.
         if not scale.is_set_to(first) and not bool((scale == first).all()):
-            raise ValueError(f"tensors[{i}] has another tensor_scale than tensors[0]; expected equal ones to join columns")
+            raise ValueError(
+                f"tensors[{i}] has another tensor_scale than tensors[0]; expected equal ones to join columns"
+            )
     return first
 
 

@@ -46,8 +46,8 @@ class FP4Tensor:
         scales: torch.Tensor,
         tensor_scale: torch.Tensor | None,
         format: Format,
-        code_layout: Layout = PLAIN,
-        scale_layout: Layout = PLAIN,
+        code_layout: Layout,
+        scale_layout: Layout,
         extent: tuple[int, ...] | None = None,
     ) -> None:
         self._codes = codes
@@ -211,7 +211,7 @@ class FP4Tensor:
         return FP4Tensor(codes, scales, tensor_scale, self._format, self._code_layout, self._scale_layout, self._extent)
 
     def _with_plain(self, codes: torch.Tensor, scales: torch.Tensor, tensor_scale: torch.Tensor | None) -> FP4Tensor:
-        return FP4Tensor(codes, scales, tensor_scale, self._format)
+        return FP4Tensor(codes, scales, tensor_scale, self._format, PLAIN, PLAIN)
 
     def _as_plain(self) -> FP4Tensor:
         return self._with_plain(*self.to_packed(), self._tensor_scale)

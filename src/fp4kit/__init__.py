@@ -1,0 +1,9 @@
+"""Quantize to, and multiply by, block-scaled 4-bit floats. Only the names in `__all__` are public."""
+
+from fp4kit import tasks
+from fp4kit.formats.tensor import FP4Tensor
+from fp4kit.ops.linear import linear
+from fp4kit.ops.quantize import quantize
+
+__version__ = "0.1.0"
+__all__ = ["FP4Tensor", "__version__", "linear", "quantize", "tasks"]

@@ -1,0 +1,77 @@
+"""Describing tensors as the `[batch, rows, columns]` operands of `interface`.
+
+An axis of size 1 has no stride of its own. So that equal problems get equal descriptions, a lone batch entry gets
+stride 0, a lone column stride 1, and a lone row the stride that a next row would have.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from fp4kit.backends.interface import Dense, Packed, Strides
+from fp4kit.formats.layouts import Layout
+from fp4kit.formats.slabs import matrices_are_contiguous
+from fp4kit.formats.tensor import FP4Tensor
+
+ALIGNMENT = 16
+
+
+class NeedsCopyError(Exception):
+    """No three strides reach the elements of the operand."""
+
+
+def _merged_stride(sizes: Sequence[int], strides: Sequence[int], lone: int) -> int:
+    """The stride of several axes seen as one."""
+    axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size != 1]
+    for (_, outer), (size, inner) in zip(axes, axes[1:], strict=False):
+        if outer != size * inner:
+            raise NeedsCopyError
+    return axes[-1][1] if axes else lone
+
+
+def _strides(tensor: torch.Tensor, batch_axes: int, *, broadcasts: bool = False) -> Strides:
+    sizes, strides = tensor.shape, tensor.stride()
+    column = strides[-1] if sizes[-1] != 1 else 0 if broadcasts else 1
+    row = _merged_stride(sizes[batch_axes:-1], strides[batch_axes:-1], 0 if broadcasts else sizes[-1] * column)
+    return _merged_stride(sizes[:batch_axes], strides[:batch_axes], 0), row, column
+
+
+def _is_aligned(tensor: torch.Tensor) -> bool:
+    return tensor.data_ptr() % ALIGNMENT == 0
+
+
+def describe_dense(tensor: torch.Tensor, batch_axes: int) -> Dense:
+    """The first `batch_axes` axes are the batch, the last is the columns, and all between are rows."""
+    return Dense(tensor.dtype, _strides(tensor, batch_axes), _is_aligned(tensor))
+
+
+def describe_bias(bias: torch.Tensor) -> Dense:
+    batch, _, column = _strides(bias, bias.ndim - 1)
+    return Dense(bias.dtype, (batch, 0, column), _is_aligned(bias))
+
+
+def row_scale_strides(scale: torch.Tensor | None, shape: Sequence[int], batch_axes: int) -> Strides | None:
+    return None if scale is None else _strides(scale.expand(*shape[:-1], 1), batch_axes, broadcasts=True)
+
+
+def _stored_strides(stored: torch.Tensor, layout: Layout, batch_axes: int) -> Strides:
+    if layout.is_plain:
+        return _strides(stored, batch_axes)
+    # Each matrix is shuffled by itself, so the rows of several cannot be seen as one axis.
+    if stored.shape[batch_axes : -layout.axes].numel() != 1 or not matrices_are_contiguous(stored, layout):
+        raise NeedsCopyError
+    return _merged_stride(stored.shape[:batch_axes], stored.stride()[:batch_axes], 0), 0, 1
+
+
+def describe_packed(tensor: FP4Tensor, batch_axes: int) -> Packed:
+    return Packed(
+        tensor._format,
+        tensor._code_layout,
+        tensor._scale_layout,
+        _stored_strides(tensor._codes, tensor._code_layout, batch_axes),
+        _stored_strides(tensor._scales, tensor._scale_layout, batch_axes),
+        row_scale_strides(tensor._tensor_scale, tensor.shape, batch_axes),
+        _is_aligned(tensor._codes) and _is_aligned(tensor._scales),
+    )

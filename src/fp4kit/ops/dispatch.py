@@ -1,0 +1,70 @@
+"""Choosing a back end."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import warnings
+from typing import cast
+
+import torch
+
+from fp4kit.backends.interface import Backend
+from fp4kit.formats.checks import check_choice
+
+OPERATIONS = ("quantize", "dequantize", "linear")
+REFERENCE = "reference"
+# Fastest first, each with the device type that it needs. That is known here, so that other devices never import it.
+BACKENDS: dict[str, str | None] = {"cuda": "cuda", REFERENCE: None}
+
+_warned: set[torch.device] = set()
+
+
+@functools.cache
+def _module(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"fp4kit.backends.{name}"))
+
+
+def _refusal(name: str, device: torch.device) -> str | None:
+    if BACKENDS[name] not in (None, device.type):
+        return f"it needs tensors on a {BACKENDS[name]} device"
+    try:
+        module = _module(name)
+    except ImportError as error:
+        return f"it cannot be imported ({error})"
+    return module.refusal(device)
+
+
+@functools.cache
+def _fastest(device: torch.device) -> str:
+    return next((name for name in BACKENDS if _refusal(name, device) is None), REFERENCE)
+
+
+def backend_name(operation: str, device: torch.device | str) -> str:
+    """The back end that `operation` uses on `device` by default."""
+    check_choice("operation", operation, OPERATIONS)
+    return _fastest(torch.device(device))
+
+
+def _warn_of_fallback(device: torch.device) -> None:
+    if device.type == "cuda" and device not in _warned:
+        _warned.add(device)
+        warnings.warn(
+            f"fp4kit is using its slow reference back end on {device}. "
+            f"The cuda back end cannot run there: {_refusal('cuda', device)}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def choose(device: torch.device, name: str | None = None) -> Backend:
+    """The back end called `name`, or else the fastest that can run on `device`."""
+    if name is None:
+        name = _fastest(device)
+        if name != REFERENCE:
+            return _module(name)
+        _warn_of_fallback(device)
+    reason = _refusal(name, device)
+    if reason is not None:
+        raise ValueError(f"backend {name!r} cannot run on device {device}: {reason}")
+    return _module(name)

@@ -1,0 +1,258 @@
+"""Running `linear` with little host time.
+
+All that validation and planning depend on goes into a key. The first call with a key does that work, and later ones
+only look it up, allocate the result and launch.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from fp4kit.backends.interface import Backend, LinearProblem
+from fp4kit.backends.operands import (
+    ALIGNMENT,
+    NeedsCopyError,
+    describe_bias,
+    describe_dense,
+    describe_packed,
+    row_scale_strides,
+)
+from fp4kit.formats.checks import row_scale
+from fp4kit.formats.slabs import as_batch
+from fp4kit.formats.tensor import FP4Tensor
+from fp4kit.ops import dispatch, overlap
+from fp4kit.ops.linear_checks import check_linear
+
+MAX_CALLS = 8192
+
+_Operand = torch.Tensor | FP4Tensor
+_Run = Callable[[_Operand, FP4Tensor, torch.Tensor | None, Any, torch.Tensor], None]
+"""Like `BoundLinear`, but `input_scale` may also be a number."""
+_Call = tuple[Callable[[], torch.Tensor], _Run]
+
+_calls: dict[Hashable, _Call] = {}
+_calls_lock = threading.Lock()  # For writers. A read of a dict is atomic.
+
+
+def _tensor_key(tensor: torch.Tensor) -> Hashable:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT == 0
+
+
+def _sign(tensor: FP4Tensor) -> Hashable:
+    codes, scales, scale = tensor._codes, tensor._scales, tensor._tensor_scale
+    tensor._signature = signature = (
+        tensor._format.name,
+        tensor._code_layout.key,
+        tensor._scale_layout.key,
+        tensor._extent,
+        codes.shape,
+        codes.stride(),
+        scales.stride(),
+        codes.device,
+        (codes.data_ptr() | scales.data_ptr()) % ALIGNMENT == 0,
+        None if scale is None else (scale.shape, scale.stride()),
+    )
+    return signature
+
+
+def linear(
+    x: _Operand,
+    weight: FP4Tensor,
+    bias: torch.Tensor | None,
+    activations: str | None,
+    input_scale: torch.Tensor | float | None,
+    out_dtype: torch.dtype | None,
+    out: torch.Tensor | None,
+    backend: str | None,
+) -> torch.Tensor:
+    try:
+        key = (
+            (x._signature or _sign(x)) if isinstance(x, FP4Tensor) else _tensor_key(x),
+            weight._signature or _sign(weight),
+            None if bias is None else _tensor_key(bias),
+            activations,
+            input_scale if input_scale is None else _scale_key(input_scale),
+            out_dtype,
+            None if out is None else _tensor_key(out),
+            backend,
+        )
+        call = _calls.get(key)
+    except (AttributeError, TypeError, RuntimeError):
+        # Only an argument of the wrong kind has no key, and the checks can say which.
+        check_linear(x, weight, bias, activations, input_scale, out_dtype, out, backend)
+        raise
+    if call is None:
+        dtype = check_linear(x, weight, bias, activations, input_scale, out_dtype, out, backend)
+        call = _bind(x, weight, bias, activations, input_scale, dtype, out, backend)
+        _remember(key, call)
+    allocate, run = call
+    if out is None:
+        out = allocate()
+    run(x, weight, bias, input_scale, out)
+    return out
+
+
+def _scale_key(input_scale: torch.Tensor | float) -> Hashable:
+    return _tensor_key(input_scale) if isinstance(input_scale, torch.Tensor) else type(input_scale)
+
+
+def _remember(key: Hashable, call: _Call) -> None:
+    with _calls_lock:
+        if len(_calls) >= MAX_CALLS:
+            # Keeping an order of use would tax every hit, and a forgotten call is only bound again.
+            _calls.clear()
+        _calls[key] = call
+
+
+def _bind(
+    x: _Operand,
+    weight: FP4Tensor,
+    bias: torch.Tensor | None,
+    activations: str | None,
+    input_scale: torch.Tensor | float | None,
+    dtype: torch.dtype,
+    out: torch.Tensor | None,
+    backend: str | None,
+) -> _Call:
+    if out is not None and overlap.overlaps_itself(out):
+        raise ValueError(
+            f"out has shape {tuple(out.shape)} and strides {out.stride()}; expected no overlap with itself"
+        )
+    chosen = dispatch.choose(weight.device, backend)
+    if isinstance(x, FP4Tensor):
+        activations = None
+    shape = (*x.shape[:-1], weight.shape[-2])
+    fresh = torch.empty(shape, dtype=dtype, device="meta")
+    # The quickest of torch's ways to allocate: it parses no keywords. The empty tensor holds no memory.
+    like = torch.empty(0, dtype=dtype, device=weight.device)
+    allocate = functools.partial(like.new_empty_strided, shape, fresh.stride())
+
+    run: _Run
+    if fresh.numel() == 0 or weight.shape[-1] == 0:
+        run = _empty_sum
+    elif input_scale is not None and not isinstance(input_scale, torch.Tensor):
+        run = functools.partial(_with_number_scale, backend)
+    else:
+        try:
+            run = _bind_backend(chosen, x, weight, bias, activations, input_scale, fresh if out is None else out)
+        except NeedsCopyError:
+            run = functools.partial(_with_copies, activations, backend)
+    if out is not None:
+        spans = [overlap.span(tensor) for _, tensor in _memory_read(x, weight, bias, input_scale)]
+        run = functools.partial(_into_callers_out, run, spans, overlap.span(out))
+    return allocate, run
+
+
+def _bind_backend(
+    backend: Backend,
+    x: _Operand,
+    weight: FP4Tensor,
+    bias: torch.Tensor | None,
+    activations: str | None,
+    input_scale: torch.Tensor | None,
+    out: torch.Tensor,
+) -> _Run:
+    *batch, n, k = weight.shape
+    axes = len(batch)
+    problem = LinearProblem(
+        device=weight.device,
+        batch=math.prod(batch),
+        m=math.prod(x.shape[axes:-1]),
+        n=n,
+        k=k,
+        x=describe_packed(x, axes) if isinstance(x, FP4Tensor) else describe_dense(x, axes),
+        weight=describe_packed(weight, axes),
+        out=describe_dense(out, axes),
+        bias=None if bias is None else describe_bias(bias),
+        activations=activations,
+        input_scale_strides=row_scale_strides(input_scale, x.shape, axes),
+    )
+    return backend.bind_linear(problem)
+
+
+def _empty_sum(x: _Operand, weight: FP4Tensor, bias: torch.Tensor | None, scale: object, out: torch.Tensor) -> None:
+    if bias is None:
+        out.zero_()
+    else:
+        out.copy_(bias.unsqueeze(1) if bias.ndim == 2 else bias)
+
+
+def _with_number_scale(
+    backend: str | None, x: _Operand, weight: FP4Tensor, bias: torch.Tensor | None, scale: float, out: torch.Tensor
+) -> None:
+    linear(x, weight, bias, "nvfp4", row_scale("input_scale", scale, x.shape, out.device), None, out, backend)
+
+
+def _with_copies(
+    activations: str | None,
+    backend: str | None,
+    x: _Operand,
+    weight: FP4Tensor,
+    bias: torch.Tensor | None,
+    input_scale: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    """Gives every operand three axes, which copies those whose leading axes do not merge, and a shuffled `x`."""
+    weight = as_batch(weight)
+    rows = (weight.shape[0], math.prod(x.shape[:-1]) // weight.shape[0])
+
+    def merged(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.expand(*x.shape[:-1], -1).reshape(*rows, -1)
+
+    source: _Operand
+    if isinstance(x, FP4Tensor):
+        codes, scales = x.to_packed()
+        scale = None if x._tensor_scale is None else merged(torch.atleast_1d(x._tensor_scale))
+        source = x._with_plain(merged(codes), merged(scales), scale)
+    else:
+        source = merged(x)
+    input_scale = None if input_scale is None else merged(torch.atleast_1d(input_scale))
+    target = merged(out)
+    linear(source, weight, bias, activations, input_scale, None, target, backend)
+    if target.data_ptr() != out.data_ptr():
+        out.copy_(target.view(out.shape))
+
+
+def _memory_read(
+    x: _Operand, weight: FP4Tensor, bias: torch.Tensor | None, input_scale: object
+) -> list[tuple[str, torch.Tensor]]:
+    read = [("weight", weight._codes), ("weight", weight._scales)]
+    if weight._tensor_scale is not None:
+        read.append(("weight", weight._tensor_scale))
+    if isinstance(x, FP4Tensor):
+        read += ("x", x._codes), ("x", x._scales)
+        if x._tensor_scale is not None:
+            read.append(("x", x._tensor_scale))
+    else:
+        read.append(("x", x))
+    if bias is not None:
+        read.append(("bias", bias))
+    if isinstance(input_scale, torch.Tensor):
+        read.append(("input_scale", input_scale))
+    return read
+
+
+def _into_callers_out(
+    run: _Run,
+    spans: list[int],
+    out_span: int,
+    x: _Operand,
+    weight: FP4Tensor,
+    bias: torch.Tensor | None,
+    input_scale: object,
+    out: torch.Tensor,
+) -> None:
+    # Addresses are not in the key, so this is checked on every call.
+    start = out.data_ptr()
+    for (name, tensor), span in zip(_memory_read(x, weight, bias, input_scale), spans, strict=True):
+        if -span < tensor.data_ptr() - start < out_span and span and out_span and not overlap.interleave(out, tensor):
+            raise ValueError(f"out overlaps {name}; expected memory that no input uses")
+    run(x, weight, bias, input_scale, out)
+    # A kernel writes behind autograd's back, which could otherwise use a saved tensor that has changed.
+    torch.autograd.graph.increment_version(out)

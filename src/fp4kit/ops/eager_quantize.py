@@ -1,0 +1,48 @@
+"""Running validated `quantize` and `dequantize` calls: back ends get three axes, none of them empty."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from fp4kit.formats.slabs import as_batch, row_scale_as_batch
+from fp4kit.formats.spec import NVFP4, Format
+from fp4kit.formats.tensor import FP4Tensor
+from fp4kit.ops import dispatch
+
+Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+"""Plain codes, plain scales, and the tensor scale if the recipe had to derive one."""
+
+
+def _derived_scale_shape(x: torch.Tensor) -> tuple[int, ...]:
+    return (*x.shape[:-2], 1, 1) if x.ndim > 2 else ()
+
+
+def blank_parts(x: torch.Tensor, format: Format, tensor_scale: torch.Tensor | None) -> Parts:
+    """The result for an `x` that has a shape but no values: an empty one, or one that is being traced."""
+    *leading, k = x.shape
+    derives = format == NVFP4 and tensor_scale is None
+    return (
+        x.new_empty((*leading, k // 2), dtype=torch.uint8),
+        x.new_empty((*leading, k // format.block), dtype=torch.uint8),
+        x.new_ones(_derived_scale_shape(x), dtype=torch.float32) if derives else None,
+    )
+
+
+def quantize(x: torch.Tensor, format: Format, recipe: str, tensor_scale: torch.Tensor | None) -> Parts:
+    if x.numel() == 0:
+        return blank_parts(x, format, tensor_scale)
+    *leading, k = x.shape
+    backend = dispatch.choose(x.device, dispatch.REFERENCE if recipe == "search" else None)
+    given = None if tensor_scale is None else row_scale_as_batch(tensor_scale, x.shape)
+    codes, scales, scale = backend.quantize(x.reshape(math.prod(leading[:-1]), -1, k), format, recipe, given)
+    derived = scale.view(_derived_scale_shape(x)) if scale is not None and given is None else None
+    return codes.view(*leading, -1), scales.view(*leading, -1), derived
+
+
+def dequantize(tensor: FP4Tensor, dtype: torch.dtype) -> torch.Tensor:
+    shape = tensor.shape
+    if shape.numel() == 0:
+        return torch.empty(shape, dtype=dtype, device=tensor.device)
+    return dispatch.choose(tensor.device).dequantize(as_batch(tensor), dtype).view(shape)

@@ -1,0 +1,40 @@
+"""Whether writing to one tensor could change another. Doubtful cases count as overlaps."""
+
+from __future__ import annotations
+
+import torch
+
+
+def _byte_axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    """(stride in bytes, size) of the axes that have a stride, innermost first."""
+    axes = zip(tensor.stride(), tensor.shape, strict=True)
+    return sorted((stride * tensor.itemsize, size) for stride, size in axes if size > 1)
+
+
+def span(tensor: torch.Tensor) -> int:
+    """Bytes from the start of the first element to the end of the last."""
+    if tensor.numel() == 0:
+        return 0
+    return tensor.itemsize + sum(stride * (size - 1) for stride, size in _byte_axes(tensor))
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    reach = tensor.itemsize
+    for stride, size in _byte_axes(tensor):
+        if stride < reach:
+            return tensor.numel() > 0
+        reach += stride * (size - 1)
+    return False
+
+
+def _span_within(tensor: torch.Tensor, period: int) -> int:
+    return tensor.itemsize + sum(stride % period * (size - 1) for stride, size in _byte_axes(tensor))
+
+
+def interleave(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether tensors whose spans meet still share no byte, as two column ranges of one buffer do."""
+    offset = second.data_ptr() - first.data_ptr()
+    periods = {stride for stride, _ in _byte_axes(first) + _byte_axes(second) if stride}
+    return any(
+        _span_within(first, period) <= offset % period <= period - _span_within(second, period) for period in periods
+    )

@@ -1,0 +1,49 @@
+"""Seeded random operands, made on the device."""
+
+from __future__ import annotations
+
+import copy
+import os
+
+import torch
+
+from fp4kit import FP4Tensor
+from fp4kit.bench.timing import cold_copies
+
+# Generous allowances for the copies, the baselines' weights and the check's temporaries.
+BYTES_PER_WEIGHT = 16
+BYTES_PER_ACTIVATION = 32
+MAX_CPU_MULTIPLIES = 10**12
+
+
+class Operands:
+    """A source of random tensors that gives the same ones on every run, and leaves torch's global seed alone."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16, std: float = 1.0) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device).normal_(std=std, generator=self._generator)
+
+    def bytes(self, *shape: int, low: int = 0, high: int = 256) -> torch.Tensor:
+        return torch.randint(low, high, shape, dtype=torch.uint8, device=self.device, generator=self._generator)
+
+
+def cold_weights(weight: FP4Tensor) -> list[FP4Tensor]:
+    """Enough copies of a weight, prepared or not, to keep them out of the L2."""
+    return [weight] + [copy.deepcopy(weight) for _ in range(cold_copies(weight.nbytes, weight.device) - 1)]
+
+
+def size_refusal(m: int, n: int, k: int, device: torch.device) -> str | None:
+    """Why a product is too large to benchmark on `device`, or None if it is not."""
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    needed = BYTES_PER_WEIGHT * n * k + BYTES_PER_ACTIVATION * m * (n + k)
+    if needed > memory:
+        return f"M={m} N={n} K={k} needs about {needed >> 30} GiB, and this device has {memory >> 30} GiB"
+    if device.type != "cuda" and m * n * k > MAX_CPU_MULTIPLIES:
+        return f"M={m} N={n} K={k} takes too long without a GPU: keep M*N*K within {MAX_CPU_MULTIPLIES:.0e}"
+    return None

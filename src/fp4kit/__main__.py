@@ -1,0 +1,3 @@
+from fp4kit.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The `fp4kit` command."""

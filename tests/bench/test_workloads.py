@@ -32,7 +32,7 @@ def test_the_headline_workloads_pass_their_checks(bench_device):
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_the_layers_pass_their_checks(bench_device, dtype):
     comparisons = layers.run(bench_device, [(128, 256)], [1, 17], dtype=dtype)
-    assert [each.name for each in comparisons] == ["mxfp4", "mxfp4+fp8", "mxfp4+mxfp4", "nvfp4"]
+    assert [each.name for each in comparisons] == ["mxfp4", "nvfp4", "mxfp4+fp8", "mxfp4+mxfp4"]
     assert_all_timed(comparisons, {OURS, FLOOR, dtype})
 
 

@@ -54,10 +54,8 @@ def run(
     for layer in layers:
         for format, activations, case in _compare(layer, rows, dtype, operands):
             cases.setdefault((format, activations), []).append(case)
-    return [
-        Comparison(_name(format, activations), _title(format, activations, dtype), found, by_m=True)
-        for (format, activations), found in cases.items()
-    ]
+    weight_only_first = sorted(cases, key=lambda kind: kind[1] is not None)
+    return [Comparison(_name(*kind), _title(*kind, dtype), cases[kind], by_m=True) for kind in weight_only_first]
 
 
 def weight_only(comparisons: Sequence[Comparison]) -> Comparison | None:

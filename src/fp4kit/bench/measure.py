@@ -81,7 +81,10 @@ def describe(error: Exception) -> str:
 def finish_case(name: str, shape: dict[str, int], timings: dict[str, Timing]) -> Case:
     """Also reports the times as progress, so that an interrupted run has not been in vain."""
     case = Case(shape, timings)
-    found = (f"{who} failed" if timing.problem else f"{who} {timing.us:.2f} µs" for who, timing in timings.items())
+    found = (
+        f"{who} failed ({timing.problem})" if timing.problem else f"{who} {timing.us:.2f} µs"
+        for who, timing in timings.items()
+    )
     progress.info("%s %s: %s", name, case.label, ", ".join(found))
     return case
 

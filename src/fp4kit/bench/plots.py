@@ -21,7 +21,7 @@ COLOURS = {
     results.FP16: "#555555",
     results.CUBLAS_FP8: "#009e73",
     results.HUMMING: "#e69f00",
-    results.HUMMING_FP8: "#d55e00",
+    results.HUMMING_FP8: "#cc79a7",
 }
 DPI = 130
 
@@ -78,12 +78,12 @@ def _draw_lines(axes: Axes, comparison: Comparison, dense: str) -> None:
         axes.plot(*zip(*points.items(), strict=True), "o-", color=COLOURS[name], lw=width, zorder=layer, label=name)
         if name == OURS:
             for point in points.items():
-                axes.annotate(f"{point[1]:.2f}", point, xytext=(0, 7), textcoords="offset points", ha="center")
+                axes.annotate(f"{point[1]:.2f}", point, xytext=(0, 6), textcoords="offset points", color=COLOURS[OURS])
     axes.set_xscale("log", base=2)
     axes.set_xticks(list(means), [str(m) for m in means])
     axes.minorticks_off()
     axes.set(title=comparison.title, xlabel="M (tokens)")
-    axes.margins(x=0.07, y=0.15)
+    axes.margins(x=0.1, y=0.15)
 
 
 def _finish(figure: Figure, title: str, path: Path) -> None:

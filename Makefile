@@ -1,5 +1,5 @@
 PYTHON ?= python3
-VENV ?= .venv
+VENV := .venv
 BIN := $(VENV)/bin
 KERNELS = $(shell find src tests -name '*.cu' -o -name '*.cuh')
 

@@ -14,12 +14,15 @@ struct Params {
 };
 
 extern "C" __global__ void read_floor(const Params params) {
-  const long long first = static_cast<long long>(blockIdx.x) * (kThreads * kLoads) + threadIdx.x;
+  // 32-bit indices reach 64 GiB. Wider ones would delay the first load, and raise the floor.
+  const unsigned count = static_cast<unsigned>(params.count);
+  const unsigned first = blockIdx.x * (kThreads * kLoads) + threadIdx.x;
+  const uint4* const vectors = params.vectors + first;
   uint4 loaded[kLoads];
 #pragma unroll
   for (int load = 0; load < kLoads; ++load) {
-    const long long index = first + load * kThreads;
-    loaded[load] = index < params.count ? __ldcs(params.vectors + index) : make_uint4(0, 0, 0, 0);
+    const unsigned offset = load * kThreads;
+    loaded[load] = first + offset < count ? __ldcs(vectors + offset) : make_uint4(0, 0, 0, 0);
   }
 
   unsigned digest = 0;

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fp4kit.backends.cuda.compiler import Source, compile_source
 from fp4kit.bench import timing
 
 CPU = torch.device("cpu")
@@ -76,6 +77,11 @@ def test_host_time_is_per_call_and_leaves_out_the_first(monkeypatch):
     durations = []
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(durations)))
     assert timing.host_us(lambda: durations.append(7e-6 if durations else 3.0), CPU) == pytest.approx(7)
+
+
+def test_the_compiler_keeps_the_loads_of_the_read_floor():
+    ptx, _ = compile_source(Source(timing.FLOOR_SOURCE), "compute_80")
+    assert ptx.count(b"ld.global.cs.v4") == timing.FLOOR_LOADS
 
 
 @pytest.mark.gpu

@@ -39,6 +39,11 @@ class Layout:
         return self.key == "plain"
 
     @property
+    def spread(self) -> float:
+        """A promise that no scale byte is above 128 and that each row's lie within this many binades, if finite."""
+        return math.inf
+
+    @property
     def panel_rows(self) -> int:
         return 1
 
@@ -129,7 +134,7 @@ def _reorder(
 class _TiledCodes(_Shuffled):
     def _recode(self, padded: torch.Tensor) -> torch.Tensor:
         """Exchanges the digit c3 with the choice of nibble."""
-        first, second = padded.unflatten(-1, (padded.shape[-1] // 8, 2, 4)).unbind(-2)
+        first, second = torch.unflatten(padded, -1, (padded.shape[-1] // 8, 2, 4)).unbind(-2)
         low, high = (first & 0x0F) | (second << 4), (first >> 4) | (second & 0xF0)
         return torch.stack((low, high), dim=-2).flatten(-3)
 
@@ -137,6 +142,12 @@ class _TiledCodes(_Shuffled):
 @dataclass(frozen=True)
 class _TiledScales(_Shuffled):
     """`arrange` gives the tiles only. The trailer depends on the codes too, so `tiled.tile` writes it."""
+
+    promised_spread: float = math.inf
+
+    @property
+    def spread(self) -> float:
+        return self.promised_spread
 
     def _column_radices(self, format: Format) -> tuple[int, ...]:
         return (TILE_ELEMENTS // format.block,)
@@ -179,12 +190,14 @@ TILED_SCALES = _TiledScales(
     PREPARED, "tiled", (TILE_ROWS,), (), ("r0", "c0", "r1", "c1"), row_multiple=TILE_ROWS, flat=True
 )
 
-# The same bytes, with the promise that the scales lie in the range that `tiled.tile` calls narrow.
-TILED_NARROW_SCALES = replace(TILED_SCALES, key="tiled_narrow")
+# The same bytes, for MXFP4 rows that fit fp16, or even the normal numbers of E4M3, relative to their highest scale.
+TILED_NARROW_SCALES = replace(TILED_SCALES, key="tiled_narrow", promised_spread=24)
+TILED_TIGHT_SCALES = replace(TILED_SCALES, key="tiled_tight", promised_spread=11)
 
 CODE_LAYOUTS: dict[str, Layout] = {layout.key: layout for layout in (PLAIN, AITER_CODES, TILED_CODES)}
 SCALE_LAYOUTS: dict[str, Layout] = {
-    layout.key: layout for layout in (PLAIN, NVIDIA_SCALES, AITER_SCALES, TILED_SCALES, TILED_NARROW_SCALES)
+    layout.key: layout
+    for layout in (PLAIN, NVIDIA_SCALES, AITER_SCALES, TILED_SCALES, TILED_NARROW_SCALES, TILED_TIGHT_SCALES)
 }
 
 _PUBLIC_CODE_LAYOUTS = tuple(key for key, layout in CODE_LAYOUTS.items() if layout.name != PREPARED)

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import torch
 
-from fp4kit.formats.layouts import TILE_ROWS, TILED_CODES, TILED_NARROW_SCALES, TILED_SCALES, TRAILER_BYTES
+from fp4kit.formats.layouts import (
+    TILE_ROWS,
+    TILED_CODES,
+    TILED_NARROW_SCALES,
+    TILED_SCALES,
+    TILED_TIGHT_SCALES,
+    TRAILER_BYTES,
+    Layout,
+)
 from fp4kit.formats.slabs import as_batch, plain_slabs, slab_elements
 from fp4kit.formats.spec import MXFP4
 from fp4kit.formats.tensor import FP4Tensor
 
 NARROW_HIGHEST_SCALE = 128
-NARROW_SPREAD = 24
 _UNIT_SCALE = 127
 _MAGNITUDE_BITS = 0x77
 _PACKED_SLAB_FACTOR = 16  # Nothing is widened here, so a slab of the usual size in bytes holds more elements.
@@ -18,12 +25,17 @@ _PACKED_SLAB_FACTOR = 16  # Nothing is widened here, so a slab of the usual size
 
 def _scale_ranges(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """(lowest, highest) scale byte of each row, over the blocks that hold a non-zero value."""
-    unused = (codes & _MAGNITUDE_BITS).unflatten(-1, (scales.shape[-1], MXFP4.block // 2)).amax(-1) == 0
+    unused = torch.unflatten(codes & _MAGNITUDE_BITS, -1, (scales.shape[-1], MXFP4.block // 2)).amax(-1) == 0
     empty = unused.all(-1)
     spoiled = (scales == MXFP4.nan_scale).any(-1)
     lowest = scales.masked_fill(unused, 255).amin(-1).masked_fill_(empty, _UNIT_SCALE).masked_fill_(spoiled, 0)
     highest = scales.masked_fill(unused, 0).amax(-1).masked_fill_(empty, _UNIT_SCALE).masked_fill_(spoiled, 255)
     return torch.stack((lowest, highest), dim=-1)
+
+
+def _tightest_layout(spread: int, highest: int) -> Layout:
+    promising = (TILED_TIGHT_SCALES, TILED_NARROW_SCALES) if highest <= NARROW_HIGHEST_SCALE else ()
+    return next((layout for layout in promising if spread <= layout.spread), TILED_SCALES)
 
 
 def tile(tensor: FP4Tensor) -> FP4Tensor:
@@ -37,7 +49,7 @@ def tile(tensor: FP4Tensor) -> FP4Tensor:
     # The fill is what remains in the trailer for the padding rows.
     scales = codes.new_full((batch, *TILED_SCALES.stored_shape(n, k // format.block, format)), _UNIT_SCALE)
     trailer = scales[:, height * width :]
-    narrow = codes.new_ones((), dtype=torch.bool)
+    spread_and_highest = codes.new_zeros(2)
 
     for matrices, rows, slab in plain_slabs(source, _PACKED_SLAB_FACTOR * slab_elements(tensor.device), TILE_ROWS):
         panels = TILED_CODES.arrange(slab._codes, format)
@@ -48,7 +60,7 @@ def tile(tensor: FP4Tensor) -> FP4Tensor:
             ranges = _scale_ranges(slab._codes, slab._scales)
             trailer[matrices, TRAILER_BYTES * rows.start : TRAILER_BYTES * rows.stop] = ranges.flatten(1)
             spread = ranges[..., 1] - ranges[..., 0]
-            narrow &= (slab._scales.amax() <= NARROW_HIGHEST_SCALE) & (spread.amax() <= NARROW_SPREAD)
+            spread_and_highest = spread_and_highest.maximum(torch.stack((spread.amax(), slab._scales.amax())))
 
     leading = tensor.shape[:-2]
     return FP4Tensor(
@@ -57,6 +69,6 @@ def tile(tensor: FP4Tensor) -> FP4Tensor:
         tensor._tensor_scale,
         format,
         TILED_CODES,
-        TILED_NARROW_SCALES if format == MXFP4 and bool(narrow) else TILED_SCALES,
+        _tightest_layout(*spread_and_highest.tolist()) if format == MXFP4 else TILED_SCALES,
         tuple(tensor.shape[-2:]),
     )

@@ -7,6 +7,7 @@ stride 0, a lone column stride 1, and a lone row the stride that a next row woul
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 
@@ -25,7 +26,7 @@ class NeedsCopyError(Exception):
 def _merged_stride(sizes: Sequence[int], strides: Sequence[int], lone: int) -> int:
     """The stride of several axes seen as one."""
     axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size != 1]
-    for (_, outer), (size, inner) in zip(axes, axes[1:], strict=False):
+    for (_, outer), (size, inner) in pairwise(axes):
         if outer != size * inner:
             raise NeedsCopyError
     return axes[-1][1] if axes else lone

@@ -55,7 +55,7 @@ def decode(
     codes: torch.Tensor, scales: torch.Tensor, tensor_scale: torch.Tensor | None, format: Format, dtype: torch.dtype
 ) -> torch.Tensor:
     """The values of plain bytes, computed in `dtype`. In float64 no step rounds or overflows."""
-    blocks = decode_e2m1(codes, dtype).unflatten(-1, (scales.shape[-1], format.block))
+    blocks = torch.unflatten(decode_e2m1(codes, dtype), -1, (scales.shape[-1], format.block))
     factors = decode_scales(scales, format).to(dtype)
     if tensor_scale is None:
         return blocks.mul_(factors.unsqueeze(-1)).flatten(-2)

@@ -19,10 +19,19 @@ Index = _AxisIndex | list[int] | EllipsisType
 _ALL = slice(None)
 
 
+def _bound(bound: int | None, default: int, size: int) -> int:
+    if bound is None:
+        return default
+    bound = operator.index(bound)
+    return max(bound + size, 0) if bound < 0 else min(bound, size)
+
+
 def _axis_index(index: Index, size: int) -> _AxisIndex:
     if isinstance(index, slice):
-        start, stop, step = index.indices(size)
-        if step < 0:
+        # torch.compile cannot trace `slice.indices`.
+        start, stop = _bound(index.start, 0, size), _bound(index.stop, size, size)
+        step = 1 if index.step is None else operator.index(index.step)
+        if step <= 0:
             raise ValueError(f"index has step {step}; expected a positive step")
         return slice(start, max(start, stop), step)
     if isinstance(index, list):
@@ -84,7 +93,7 @@ def select(tensor: FP4Tensor, index: tuple[Index, ...]) -> FP4Tensor:
     first, last = _column_range(columns, block)
     scale = _select_tensor_scale(tensor._tensor_scale, leading)
     batch, rows = tuple(leading[:-1]), leading[-1] if leading else 0
-    whole_rows = isinstance(rows, slice) and rows == slice(0, tensor._rows, 1)
+    whole_rows = isinstance(rows, slice) and rows.stop - rows.start == tensor._rows and rows.step == 1
     if whole_rows and (first, last) == (0, shape[-1]):
         return tensor._with(tensor._codes[batch], tensor._scales[batch], scale)
 

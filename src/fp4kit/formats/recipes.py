@@ -100,7 +100,7 @@ def encode(
     x: torch.Tensor, format: Format, recipe: str, tensor_scale: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Plain codes and scales of `x[..., K]`. NVFP4 needs a `tensor_scale` that broadcasts against `[..., 1]`."""
-    blocks = x.float().contiguous().unflatten(-1, (x.shape[-1] // format.block, format.block))
+    blocks = torch.unflatten(x.float().contiguous(), -1, (x.shape[-1] // format.block, format.block))
     maximum = blocks.abs().amax(-1, keepdim=True)
     if format == MXFP4:
         codes, scales = _mxfp4(blocks, maximum, recipe)

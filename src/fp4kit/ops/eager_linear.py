@@ -44,9 +44,15 @@ def _tensor_key(tensor: torch.Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT == 0
 
 
+@functools.lru_cache(maxsize=MAX_CALLS)
+def _token(*description: Hashable) -> Hashable:
+    """Stands for `description`, and is quicker to hash and compare."""
+    return object()
+
+
 def _sign(tensor: FP4Tensor) -> Hashable:
     codes, scales, scale = tensor._codes, tensor._scales, tensor._tensor_scale
-    tensor._signature = signature = (
+    tensor._signature = signature = _token(
         tensor._format.name,
         tensor._code_layout.key,
         tensor._scale_layout.key,
@@ -98,7 +104,7 @@ def linear(
     return out
 
 
-def _scale_key(input_scale: torch.Tensor | float) -> Hashable:
+def _scale_key(input_scale: torch.Tensor | float) -> object:
     return _tensor_key(input_scale) if isinstance(input_scale, torch.Tensor) else type(input_scale)
 
 
@@ -203,16 +209,17 @@ def _with_copies(
     rows = (weight.shape[0], math.prod(x.shape[:-1]) // weight.shape[0])
 
     def merged(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.expand(*x.shape[:-1], -1).reshape(*rows, -1)
+        columns = tensor.shape[-1] if tensor.ndim else 1
+        return tensor.expand(*x.shape[:-1], columns).reshape(*rows, columns)
 
     source: _Operand
     if isinstance(x, FP4Tensor):
         codes, scales = x.to_packed()
-        scale = None if x._tensor_scale is None else merged(torch.atleast_1d(x._tensor_scale))
+        scale = None if x._tensor_scale is None else merged(x._tensor_scale)
         source = x._with_plain(merged(codes), merged(scales), scale)
     else:
         source = merged(x)
-    input_scale = None if input_scale is None else merged(torch.atleast_1d(input_scale))
+    input_scale = None if input_scale is None else merged(input_scale)
     target = merged(out)
     linear(source, weight, bias, activations, input_scale, None, target, backend)
     if target.data_ptr() != out.data_ptr():

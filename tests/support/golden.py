@@ -1,0 +1,24 @@
+"""Other projects' outputs, kept outside the repository. `FP4KIT_GOLDEN` names the folder."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+_DEFAULT = Path(__file__).resolve().parents[3] / "shared" / "golden"
+
+
+@functools.cache
+def golden_vectors():
+    path = Path(os.environ.get("FP4KIT_GOLDEN", _DEFAULT)) / "vectors.safetensors"
+    if not path.is_file():
+        pytest.skip(f"no golden vectors at {path}; set FP4KIT_GOLDEN to their folder")
+    return pytest.importorskip("safetensors.torch").load_file(path)
+
+
+def golden_names(prefix, suffix):
+    """What stands between `prefix` and `suffix` in the keys that have both."""
+    keys = [key for key in golden_vectors() if key.startswith(prefix) and key.endswith(suffix)]
+    assert keys, f"no golden key is like {prefix}*{suffix}"
+    return sorted(key[len(prefix) : -len(suffix)] for key in keys)

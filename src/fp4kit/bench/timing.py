@@ -89,12 +89,14 @@ def read_floor_us(nbytes: int, device: torch.device) -> float:
 
     # A CPU build of torch has no CUDA bindings.
     from fp4kit.backends.cuda.compiler import Source
+    from fp4kit.backends.cuda.launch import POINTER, Launch
     from fp4kit.backends.cuda.launcher import Launcher
 
     sink = torch.zeros(1, dtype=torch.int32, device=device)
-    grid = (math.ceil(vectors / (FLOOR_THREADS * FLOOR_LOADS)), 1, 1)
-    launch = Launcher(Source(FLOOR_SOURCE), sink.device, fields="PPq", grid=grid, threads=FLOOR_THREADS, overlap=False)
-    calls = [functools.partial(launch, buffer.data_ptr(), sink.data_ptr(), vectors) for buffer in buffers]
+    blocks = math.ceil(vectors / (FLOOR_THREADS * FLOOR_LOADS))
+    read = Launch(Source(FLOOR_SOURCE), (POINTER, POINTER, vectors), blocks, FLOOR_THREADS, overlaps=False)
+    launch = Launcher(read, sink.device)
+    calls = [functools.partial(launch, buffer.data_ptr(), sink.data_ptr()) for buffer in buffers]
     return time_calls(calls, device)[0]
 
 

@@ -1,0 +1,110 @@
+// The GEMM's configuration, its arguments and its ring of stages. See gemm.cu.
+#pragma once
+#include "copies.cuh"
+#include "row_pair.cuh"
+#include "schedule.cuh"
+#include "split_sum.cuh"
+#include "wgmma.cuh"
+
+using Weight = WEIGHT_OPERAND;
+using Operand = OPERAND_TYPE;
+using Out = OUTPUT;
+constexpr int kTerms = TERMS;
+constexpr int kConsumers = CONSUMERS;   // Warpgroups.
+constexpr int kOwnPanels = OWN_PANELS;  // For each of them.
+constexpr int kTokens = TOKENS;
+constexpr int kStages = STAGES;
+constexpr int kSplit = SPLIT;
+constexpr bool kWholeBlocks = WHOLE_BLOCKS;
+constexpr int kSharing = SHARING; // Blocks of a cluster that work on the same tokens and load them once.
+static_assert(kSplit == 1 || kSharing == 1);
+
+constexpr int kConsumerThreads = kConsumers * kWarpgroupSize;
+constexpr int kThreads = kWarpgroupSize + kConsumerThreads;
+constexpr int kPanels = kConsumers * kOwnPanels;
+constexpr int kRows = kPanels * kPanelRows;
+constexpr int kPanelTiles = kPanelRows / kTileRows;
+constexpr int kPanelSums = kTokens / 2; // For each thread.
+constexpr int kLineSize = kSwizzleBytes / sizeof(Operand::Storage);
+constexpr int kStepLines = kStepSize / kLineSize;
+constexpr int kStepScales = kStepChunks * Weight::Format::kChunkBlocks;
+
+using Blocks = Schedule<kRows * kSharing, kTokens, Weight::kSteps, kSplit>;
+using Sum = SplitSum<kConsumerThreads, kOwnPanels * kTokens / kTokenGroup, 4, kSplit>; // By accumulator fragments.
+using Sums = float[kOwnPanels][kPanelSums];
+
+struct Params {
+  PackedArgs weight;
+  OutputArgs output;
+  const float *token_factors; // These two come with E4M3 activations (see stage.cu), and may be read past their ends.
+  const u16 *chunk_factors;
+  i64 works;
+  i64 prefetch_steps;
+};
+
+struct StageActivations {
+  u8 lines[kTerms][kStepLines][kTokens][kSwizzleBytes];
+};
+
+struct StagePanel {
+  uint4 codes[kPanelTiles][kStepChunks][kTileRows];
+  u8 scales[kPanelRows][kStepScales];
+};
+
+struct Shared {
+  union {
+    struct {
+      StageActivations x[kStages];
+      StagePanel weights[kStages][kPanels];
+    };
+    u8 sum_storage[sizeof(Sum)]; // A split block does one piece of work, so its stages are free then.
+  };
+  Barrier filled[kStages];
+  Barrier drained[kStages];
+  Barrier received;
+
+  DEVICE Sum &sum() {
+    return *reinterpret_cast<Sum *>(sum_storage);
+  }
+};
+
+// A position in the ring. The parity flips on each lap.
+struct Cursor {
+  int stage = 0;
+  u32 parity = 0;
+
+  DEVICE void advance(int stages = 1) {
+    stage += stages;
+    if (stage >= kStages) {
+      stage -= kStages;
+      parity ^= 1;
+    }
+  }
+};
+
+DEVICE int sharing_rank() {
+  return blockIdx.x % kSharing;
+}
+
+DEVICE u32 first_work() {
+  return blockIdx.x / kSharing;
+}
+
+DEVICE Work locate(const Params &params, u32 index) {
+  Work work = Blocks::locate(params.output, index);
+  work.first_row += sharing_rank() * kRows;
+  return work;
+}
+
+// Blocks are persistent, so that one rectangle's loads overlap the epilogue of the one before.
+template <typename Body> DEVICE void for_each_work(const Params &params, const Work &first, Body body) {
+  Work work = first;
+  for (u32 index = first_work();;) {
+    body(work);
+    index += gridDim.x / kSharing;
+    if (kSplit > 1 || index >= u32(params.works)) {
+      break;
+    }
+    work = locate(params, index);
+  }
+}

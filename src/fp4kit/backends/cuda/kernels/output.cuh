@@ -1,0 +1,79 @@
+// The end of every product: fp32 sums times the tensor scales, plus the bias, rounded once and stored.
+#pragma once
+#include "floats.cuh"
+
+enum class BiasType : i64 { Bf16, Fp16, Fp32 };
+
+struct OutputArgs {
+  View out;
+  View bias;
+  View row_scale;
+  View token_scale;
+  BiasType bias_type;
+  i64 tokens;
+  i64 rows;
+};
+
+// What turns one weight row's sum into its result.
+struct RowEpilogue {
+  float factor;
+  float bias;
+
+  DEVICE float apply(float sum) const {
+    return fmaf(sum, factor, bias);
+  }
+};
+
+// The same, still in flight. Asking before the main loop and converting after it hides the latency.
+struct PendingEpilogue {
+  float scale = 1.0f;
+  u32 bias_bits = 0;
+
+  DEVICE void load(const OutputArgs &args, int batch, int row) {
+    row = min(row, int(args.rows) - 1);
+    if (args.row_scale.data) {
+      scale = *args.row_scale.at<float>(batch, row);
+    }
+    if (args.bias.data && args.bias_type == BiasType::Fp32) {
+      bias_bits = *args.bias.at<u32>(batch, 0, row);
+    } else if (args.bias.data) {
+      bias_bits = *args.bias.at<u16>(batch, 0, row);
+    }
+  }
+
+  DEVICE RowEpilogue resolve(const OutputArgs &args, float decoder_factor) const {
+    const float narrow_bias = args.bias_type == BiasType::Bf16 ? Bf16::unpack(bias_bits).x : Fp16::unpack(bias_bits).x;
+    return {scale * decoder_factor, args.bias_type == BiasType::Fp32 ? __uint_as_float(bias_bits) : narrow_bias};
+  }
+};
+
+// kPaired says that the results of an even row and the next are adjacent, aligned, and both there or both not.
+//
+// Stores are predicated by hand. Around a plain `if` the compiler would branch, once for each of a tile's results.
+template <typename Type, bool kPaired> struct Output {
+  using Storage = typename Type::Storage;
+
+  DEVICE static void store(Storage *destination, float value, bool present = true) {
+    if constexpr (kSame<Type, Fp32>) {
+      asm volatile(IF_PRESENT("st.global.f32 [%1], %2;")::"r"(u32(present)), "l"(destination), "f"(value));
+    } else {
+      const u16 bits = Type::pack(value, 0.0f);
+      asm volatile(IF_PRESENT("st.global.b16 [%1], %2;")::"r"(u32(present)), "l"(destination), "h"(bits));
+    }
+  }
+
+  // `destination` belongs to the even `row`.
+  DEVICE static void store_pair(const OutputArgs &args, Storage *destination, int row, float2 values, bool present) {
+    const u32 has_first = present && row < int(args.rows);
+    if constexpr (kPaired && kSame<Type, Fp32>) {
+      asm volatile(IF_PRESENT("st.global.v2.f32 [%1], {%2, %3};")::"r"(has_first), "l"(destination), "f"(values.x),
+                   "f"(values.y));
+    } else if constexpr (kPaired) {
+      const u32 pair = Type::pack(values.x, values.y);
+      asm volatile(IF_PRESENT("st.global.b32 [%1], %2;")::"r"(has_first), "l"(destination), "r"(pair));
+    } else {
+      store(destination, values.x, has_first);
+      store(destination + args.out.column_stride, values.y, present && row + 1 < int(args.rows));
+    }
+  }
+};

@@ -1,0 +1,251 @@
+// The product for few tokens: weights stream from memory through registers into mma.sync, in one launch.
+//
+// The weight is the 16-row operand and the tokens the 8-wide one. In each step a lane loads one whole chunk of each of
+// its rows and tokens. It therefore owns whole blocks, and decodes weights and rounds activations with no shuffle and
+// no shared memory. kDepth steps are in flight at once.
+//
+// A warp covers kTiles tiles by kGroups token groups. A block is kRowWarps such strips, and kStepWarps warps take
+// turns along K in each. A cluster of kSplit blocks divides K further. Sums meet in shared memory at the end.
+#include "mma.cuh"
+#include "row_pair.cuh"
+#include "schedule.cuh"
+#include "split_sum.cuh"
+
+using Weight = WEIGHT_OPERAND;
+using X = X_OPERAND;
+using Operand = OPERAND_TYPE;
+using Out = OUTPUT;
+constexpr Rounding kRounding = ROUNDING;
+constexpr int kTerms = TERMS;
+constexpr int kTiles = TILES; // A power of two.
+constexpr int kGroups = GROUPS;
+constexpr int kRowWarps = ROW_WARPS;
+constexpr int kStepWarps = STEP_WARPS;
+constexpr int kSplit = SPLIT;
+constexpr int kDepth = DEPTH;
+constexpr bool kWholeBlocks = WHOLE_BLOCKS;
+
+constexpr int kThreads = kRowWarps * kStepWarps * kWarpSize;
+constexpr int kWarpRows = kTiles * kTileRows;
+constexpr int kRows = kRowWarps * kWarpRows;
+constexpr int kTokens = kGroups * kTokenGroup;
+constexpr int kLaneRows = 2 * kTiles;
+constexpr int kLaneRowSpacing = kTileRows / 2;
+
+using Decode = Decoder<Weight::Format, Operand, Weight::kNarrow>;
+using Blocks = Schedule<kRows, kTokens, Weight::kSteps, kSplit>;
+
+// At the end a thread holds a pair of rows, for every kTokenLanes-th token.
+constexpr int kRowPairs = kRows / 2;
+constexpr int kTokenLanes = smaller(kThreads / kRowPairs, kTokens);
+constexpr int kFinishingThreads = kTokenLanes * kRowPairs;
+constexpr int kThreadTokens = ceil_div(kTokens, kTokenLanes);
+using Sum = SplitSum<kFinishingThreads, kThreadTokens, 2, kSplit>;
+
+constexpr int kTurns = ceil_div(Blocks::kMostSteps, kStepWarps);
+constexpr bool kWholeTurns = Weight::kSize % (kStepSize * kStepWarps * kSplit) == 0;
+
+struct Params {
+  PackedArgs weight;
+  OutputArgs output;
+  X::Args x;
+  i64 prefetch_steps;
+};
+
+struct Shared {
+  alignas(8) float partial[kStepWarps][kTokens][kRows + 4]; // The padding spreads a quad's tokens over the banks.
+  Barrier received;
+  Sum sum;
+};
+
+// What one lane loads for one step.
+struct Step {
+  PackedChunk weights[kLaneRows];
+  X::Raw x[kGroups];
+};
+
+struct Lane {
+  Weight weight;
+  int rows_left;
+  int first_step;
+  int end_step;
+  X x[kGroups];
+  float x_scale[kGroups];
+  Decode decoders[kLaneRows];
+  float sums[kTiles][kGroups][4];
+
+  DEVICE bool has_turn(int turn) const {
+    return turn < kTurns && (kWholeTurns || first_step + turn * kStepWarps < end_step);
+  }
+
+  DEVICE int chunk_of(int turn) const {
+    return (first_step + turn * kStepWarps) * kStepChunks + lane_in_quad();
+  }
+
+  DEVICE static bool has_chunk(int chunk) {
+    return Weight::kChunks % kStepChunks == 0 || chunk < Weight::kChunks;
+  }
+
+  DEVICE bool has_row(int r) const {
+    return kWholeBlocks || r * kLaneRowSpacing < rows_left;
+  }
+
+  DEVICE void prefetch(int steps) const {
+    ROLLED
+    for (int turn = 0; turn * kStepWarps < steps && has_turn(turn); turn++) {
+      UNROLL
+      for (int r = 0; r < kLaneRows; r++) {
+        if (has_chunk(chunk_of(turn)) && has_row(r)) {
+          weight.below(r * kLaneRowSpacing).prefetch(chunk_of(turn));
+        }
+      }
+    }
+  }
+
+  DEVICE void load(Step &step, int turn) const {
+    if (!has_turn(turn)) {
+      return;
+    }
+    const int chunk = chunk_of(turn);
+    step = {};
+    if (has_chunk(chunk)) {
+      UNROLL
+      for (int r = 0; r < kLaneRows; r++) {
+        if (has_row(r)) {
+          step.weights[r] = weight.below(r * kLaneRowSpacing).load<Reuse::Once>(chunk);
+        }
+      }
+      UNROLL
+      for (int group = 0; group < kGroups; group++) {
+        step.x[group] = x[group].load(chunk);
+      }
+    }
+  }
+
+  DEVICE void multiply(const Step &step) {
+    Terms<kTerms> operands[kGroups];
+    UNROLL
+    for (int group = 0; group < kGroups; group++) {
+      operands[group] = to_operand<X, kRounding, kTerms, DecodedOrder<Weight::Nibbles>>(step.x[group], x_scale[group]);
+    }
+    UNROLL
+    for (int tile = 0; tile < kTiles; tile++) {
+      const Pairs upper = decoders[2 * tile].decode<Weight::Nibbles>(step.weights[2 * tile]);
+      const Pairs lower = decoders[2 * tile + 1].decode<Weight::Nibbles>(step.weights[2 * tile + 1]);
+      UNROLL
+      for (int i = 0; i < kChunkPairs; i += 2) {
+        const u32 fragment[4] = {upper.pair[i], lower.pair[i], upper.pair[i + 1], lower.pair[i + 1]};
+        UNROLL
+        for (int group = 0; group < kGroups; group++) {
+          UNROLL
+          for (const Pairs &term : operands[group].term) {
+            mma<Operand>(sums[tile][group], fragment, term.pair[i], term.pair[i + 1]);
+          }
+        }
+      }
+    }
+  }
+
+  DEVICE void write_sums(float (&partial)[kTokens][kRows + 4], int row) const {
+    UNROLL
+    for (int i = 0; i < kTiles * kGroups * 4; i++) {
+      const int tile = i / 4 / kGroups;
+      const int group = i / 4 % kGroups;
+      const int token = group * kTokenGroup + 2 * lane_in_quad() + i % 2;
+      partial[token][row + tile * kTileRows + i % 4 / 2 * kLaneRowSpacing] = sums[tile][group][i % 4];
+    }
+  }
+};
+
+// Adds up the warps' sums, and then the cluster's.
+DEVICE void finish(Shared &shared, const Work &work, const RowPair<Out> &rows) {
+  auto token = [](int index) { return int(threadIdx.x) / kRowPairs + index * kTokenLanes; };
+  float sums[2 * kThreadTokens] = {};
+  UNROLL
+  for (int i = 0; i < kThreadTokens; i++) {
+    if (token(i) < work.tokens) {
+      UNROLL
+      for (int warp = 0; warp < kStepWarps; warp++) {
+        const float2 part = reinterpret_cast<const float2 *>(shared.partial[warp][token(i)])[threadIdx.x % kRowPairs];
+        sums[2 * i] += part.x;
+        sums[2 * i + 1] += part.y;
+      }
+    }
+  }
+  if constexpr (kSplit > 1) {
+    cluster_wait();
+    if (threadIdx.x < kFinishingThreads) {
+      shared.sum.exchange(sums, shared.received, work.rank, threadIdx.x);
+    }
+  }
+  UNROLL
+  for (int i = 0; i < kThreadTokens; i++) {
+    if (token(i) < work.tokens && Sum::owner(i) == work.rank) {
+      rows.store(work.first_token + token(i), make_float2(sums[2 * i], sums[2 * i + 1]));
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(const Params params) {
+  extern __shared__ Shared shared[];
+  static_assert(sizeof(Shared) <= SHARED_BYTES);
+  const Work work = Blocks::locate(params.output, blockIdx.x);
+  const int rows = params.output.rows;
+  const int step_warp = warp_index() / kRowWarps;
+  const int row_in_block = warp_index() % kRowWarps * kWarpRows + quad_index();
+  const int row = work.first_row + row_in_block;
+
+  Lane lane{Weight::row(params.weight, work.batch, row), rows - row, work.first_step + step_warp, work.end_step};
+  int tokens[kGroups];
+  UNROLL
+  for (int group = 0; group < kGroups; group++) {
+    // Spare lanes repeat the last token, which costs no traffic and no predicate.
+    tokens[group] = work.first_token + min(group * kTokenGroup + quad_index(), work.tokens - 1);
+    lane.x[group] = X::row(params.x, work.batch, tokens[group]);
+    lane.x[group].pin();
+  }
+  lane.weight.pin();
+
+  if (work.first_token == 0) {
+    lane.prefetch(params.prefetch_steps);
+  }
+  if constexpr (kSplit > 1) {
+    if (threadIdx.x == 0) {
+      Sum::init(shared->received, work.rank);
+    }
+    cluster_arrive();
+  }
+  await_previous_kernel();
+
+  Step steps[kDepth];
+  UNROLL
+  for (int turn = 0; turn < kDepth; turn++) {
+    lane.load(steps[turn], turn);
+  }
+  UNROLL
+  for (int group = 0; group < kGroups; group++) {
+    lane.x_scale[group] = X::kPacked ? scale_or_one(params.output.token_scale, work.batch, tokens[group]) : 1.0f;
+  }
+  UNROLL
+  for (int r = 0; r < kLaneRows; r++) {
+    lane.decoders[r] = {Weight::highest_scale(params.weight, work.batch, rows, row + r * kLaneRowSpacing)};
+  }
+  PendingRowPair<Out, Weight, Decode> results;
+  results.load(params.output, params.weight, work.batch, work.first_row + threadIdx.x % kRowPairs * 2);
+
+  ROLLED
+  for (int first_turn = 0; first_turn < kTurns; first_turn += kDepth) {
+    UNROLL
+    for (int slot = 0; slot < kDepth; slot++) {
+      if ((kWholeTurns && kTurns % kDepth == 0) || lane.has_turn(first_turn + slot)) {
+        lane.multiply(steps[slot]);
+        lane.load(steps[slot], first_turn + slot + kDepth);
+      }
+    }
+  }
+  admit_next_kernel();
+
+  lane.write_sums(shared->partial[step_warp], row_in_block);
+  __syncthreads();
+  finish(*shared, work, results.resolve(params.output, work.batch));
+}

@@ -1,0 +1,144 @@
+"""Enqueueing kernels cheaply: everything but the pointers and the stream is packed once."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from fp4kit.backends.cuda.chip import Chip, chip_of
+from fp4kit.backends.cuda.compiler import Source, build
+from fp4kit.backends.cuda.launch import POINTER, Box, Launch
+
+_TENSOR_MAP_BYTES = 128
+_LINE_BYTES = 128
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        raise RuntimeError(f"the CUDA driver failed with {status.name}")
+    return values[0] if values else None
+
+
+@functools.cache
+def _context(index: int) -> Any:
+    _checked(driver.cuInit(0))
+    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
+
+
+@contextlib.contextmanager
+def _on_device(index: int) -> Iterator[None]:
+    _checked(driver.cuCtxPushCurrent(_context(index)))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+@functools.cache
+def _function(source: Source, target: str, index: int, shared_bytes: int) -> Any:
+    image = build(source, target)
+    with _on_device(index):
+        module = _checked(driver.cuModuleLoadData(image))
+        function = _checked(driver.cuModuleGetFunction(module, source.name.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    return function
+
+
+def _configuration(launch: Launch, chip: Chip) -> Any:
+    attributes = []
+    if launch.overlaps and chip.has_clusters:
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(overlap)
+    if launch.cluster > 1:
+        cluster = driver.CUlaunchAttribute()
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
+        attributes.append(cluster)
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    config.sharedMemBytes = launch.shared_bytes
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+class _TensorMap:
+    """Encoded once, and then only pointed at each call's memory."""
+
+    def __init__(self, box: Box, index: int) -> None:
+        self._box, self._index = box, index
+        self._storage = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+        self.address = -(-ctypes.addressof(self._storage) // _TENSOR_MAP_BYTES) * _TENSOR_MAP_BYTES
+        self._map = driver.CUtensorMap(_ptr=self.address)
+        self._data = 0
+
+    def point_at(self, data: int) -> None:
+        if data != self._data:
+            if not self._data or driver.cuTensorMapReplaceAddress(self._map, data)[0]:
+                self._encode(data)
+            self._data = data
+
+    def _encode(self, data: int) -> None:
+        box, types = self._box, driver.CUtensorMapDataType
+        with _on_device(self._index):
+            encoded = driver.cuTensorMapEncodeTiled(
+                types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if box.element_bytes == 1 else types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                len(box.shape),
+                data,
+                [driver.cuuint64_t(size) for size in reversed(box.shape)],
+                [driver.cuuint64_t(stride * box.element_bytes) for stride in reversed(box.strides)],
+                [driver.cuuint32_t(size) for size in (_LINE_BYTES // box.element_bytes, box.lines, 1)],
+                [driver.cuuint32_t(1) for _ in box.shape],
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        tensor_map = _checked(encoded)
+        ctypes.memmove(self.address, tensor_map.getPtr(), _TENSOR_MAP_BYTES)
+
+
+class Launcher:
+    """Enqueues `launch` on torch's current stream. Takes its pointers in order, then the box's if it has one."""
+
+    def __init__(self, launch: Launch, device: torch.device, chip: Chip | None = None) -> None:
+        chip = chip or chip_of(device)
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        self._function = _function(launch.source, chip.target, self._index, launch.shared_bytes)
+        self._config = _configuration(launch, chip)
+        self._stream = 0
+        self._slots = [slot for slot, field in enumerate(launch.fields) if field is POINTER]
+        params = (ctypes.c_int64 * len(launch.fields))(*(field or 0 for field in launch.fields))
+        self._params = memoryview(params).cast("B").cast("q")
+        self._map = _TensorMap(launch.box, self._index) if launch.box else None
+        self._arguments = (ctypes.c_void_p * 2)(ctypes.addressof(params), self._map.address if self._map else None)
+        self._arguments_address = ctypes.addressof(self._arguments)
+        self._lock = threading.Lock()  # The driver reads the buffers above with the GIL released.
+
+    def __call__(self, *pointers: int) -> None:
+        index, params = self._index, self._params
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        with self._lock:
+            for slot, pointer in zip(self._slots, pointers):  # noqa: B905
+                params[slot] = pointer
+            if self._map is not None:
+                self._map.point_at(pointers[-1])
+            if stream != self._stream:
+                self._config.hStream, self._stream = driver.CUstream(stream), stream
+            arguments = (self._config, self._function, self._arguments_address, 0)
+            # The short way fails in a thread that has not touched the GPU yet, and so has no context.
+            if torch._C._cuda_getDevice() != index or driver.cuLaunchKernelEx(*arguments)[0]:
+                with _on_device(index):
+                    _checked(driver.cuLaunchKernelEx(*arguments))

@@ -1,0 +1,161 @@
+"""The launches that carry out a plan. Pure functions, so that every kernel can be built without a GPU."""
+
+from __future__ import annotations
+
+import torch
+
+from fp4kit.backends.cuda.chip import Chip
+from fp4kit.backends.cuda.compiler import Source
+from fp4kit.backends.cuda.device_types import (
+    FLOAT_TYPES,
+    has_vectors,
+    is_tiled,
+    operand_fields,
+    operand_type,
+    output_fields,
+    output_type,
+)
+from fp4kit.backends.cuda.launch import CHUNK_SIZE, PANEL_ROWS, POINTER, STEP_SIZE, Box, Fields, Launch, ceil_div
+from fp4kit.backends.cuda.plans import GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
+from fp4kit.backends.cuda.staging import LAB, Staging, given_scale_strides, rounding
+from fp4kit.backends.interface import Dense, LinearProblem
+
+_WGMMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
+_WGMMA_BYTES = 32
+
+
+def copy_engine_can_read(problem: LinearProblem) -> bool:
+    """Whether the GEMM can take x as the caller has it."""
+    x = problem.x
+    if not isinstance(x, Dense) or problem.activations or exact_arithmetic(problem).terms > 1:
+        return False
+    batch, row, _ = x.strides
+    nested = (problem.m == 1 or row >= problem.k) and (problem.batch == 1 or batch >= max(problem.m * row, problem.k))
+    return is_tiled(problem.weight) and has_vectors(x) and nested
+
+
+def staging_for(problem: LinearProblem, plan: Plan) -> Staging | None:
+    if isinstance(plan, SkinnyPlan) and plan.staged:
+        return Staging(problem, exact_arithmetic(problem), for_plain_nibbles=False)
+    if isinstance(plan, GemmPlan) and not copy_engine_can_read(problem):
+        return Staging(problem, plan.arithmetic, for_plain_nibbles=not is_tiled(problem.weight))
+    return None
+
+
+def product_launch(problem: LinearProblem, plan: Plan, chip: Chip) -> Launch:
+    """Takes the weight's two pointers, the four of `output_fields`, and then those of the activations."""
+    staging = staging_for(problem, plan)
+    token_scale = (problem.m, 1, 0) if staging and staging.finds_token_scales else given_scale_strides(problem)
+    fields = (*operand_fields(problem.weight), *output_fields(problem, token_scale))
+    if isinstance(plan, GemvPlan):
+        return _gemv(problem, plan, fields)
+    if isinstance(plan, SkinnyPlan):
+        return _skinny(problem, plan, fields, staging, chip)
+    return _gemm(problem, plan, fields, staging, chip)
+
+
+def _prefetch_steps(problem: LinearProblem, rows: int, split: int, resident_blocks: int) -> int:
+    """How much of its K each block fetches into L2 before it starts."""
+    rows_in_flight = min(problem.batch * problem.n * split, resident_blocks * rows)
+    return min(LAB["prefetch"] // (rows_in_flight * STEP_SIZE // 2), ceil_div(problem.k, STEP_SIZE))
+
+
+def _gemv(problem: LinearProblem, plan: GemvPlan, fields: Fields) -> Launch:
+    source = Source.of(
+        "gemv",
+        weight_operand=operand_type(problem.weight, problem.k),
+        x_operand=operand_type(problem.x, problem.k),
+        output=output_type(problem),
+        lanes=plan.lanes,
+        teams=plan.teams,
+        team_rows=plan.team_rows,
+        depth=plan.depth,
+        blocks_per_sm=max(1, min(32, 65536 // (plan.lanes * plan.teams * (40 + plan.depth * (5 * plan.team_rows + 5) + plan.team_rows)))),
+        whole_blocks=problem.n % plan.rows == 0,
+        lab_trigger=LAB["trigger"],
+        lab_load=LAB["load"],
+    )
+    prefetching_blocks = LAB["prefetch"] // (plan.rows * plan.lanes * 16)
+    fields = (*fields, *operand_fields(problem.x), prefetching_blocks)
+    return Launch(source, fields, problem.batch * ceil_div(problem.n, plan.rows), plan.lanes * plan.teams)
+
+
+def _skinny(problem: LinearProblem, plan: SkinnyPlan, fields: Fields, staging: Staging | None, chip: Chip) -> Launch:
+    arithmetic = exact_arithmetic(problem)
+    x = staging.activations if staging else problem.x
+    stored_rows = ceil_div(problem.n, PANEL_ROWS) * PANEL_ROWS if is_tiled(problem.weight) else problem.n
+    source = Source.of(
+        "skinny",
+        weight_operand=operand_type(problem.weight, problem.k),
+        x_operand=operand_type(x, problem.k),
+        operand_type=FLOAT_TYPES[arithmetic.dtype],
+        output=output_type(problem),
+        rounding="Rounding::None" if staging else rounding(problem),
+        terms=arithmetic.terms,
+        tiles=plan.tiles,
+        groups=plan.groups,
+        row_warps=plan.row_warps,
+        step_warps=plan.step_warps,
+        split=plan.split,
+        depth=plan.depth,
+        whole_blocks=stored_rows % plan.rows == 0,
+        blocks_per_sm=plan.blocks_per_sm,
+        shared_bytes=plan.shared_bytes,
+        lab_trigger=LAB["trigger"],
+        lab_load=LAB["load"],
+    )
+    blocks = problem.batch * ceil_div(problem.n, plan.rows) * ceil_div(problem.m, plan.tokens) * plan.split
+    prefetch = _prefetch_steps(problem, plan.rows, plan.split, blocks)
+    return Launch(source, (*fields, *operand_fields(x), prefetch), blocks, plan.threads, plan.shared_bytes, plan.split)
+
+
+def _wgmma_instruction(plan: GemmPlan) -> str:
+    dtype, count = plan.arithmetic.dtype, plan.tokens // 2
+    sums, weights = (", ".join(f"%{i}" for i in numbers) for numbers in (range(count), range(count, count + 4)))
+    shape, name = f"m64n{plan.tokens}k{_WGMMA_BYTES // dtype.itemsize}", _WGMMA_TYPES[dtype]
+    modifiers = "1, 1, 1" if dtype.itemsize == 1 else "1, 1, 1, 0"  # Accumulate, negate neither side, no transpose.
+    return f'"wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{name} {{{sums}}}, {{{weights}}}, %{count + 4}, {modifiers};"'
+
+
+def _activation_box(problem: LinearProblem, plan: GemmPlan, staging: Staging | None) -> Box:
+    x = staging.activations if staging else problem.x
+    assert isinstance(x, Dense)
+    columns = staging.chunks * CHUNK_SIZE if staging else problem.k
+    row = max(x.strides[1], columns)  # An axis of size 1 may come with any stride.
+    matrices = problem.batch * plan.arithmetic.terms
+    strides = (x.strides[0] if matrices > 1 else problem.m * row, row)
+    return Box(x.dtype.itemsize, (matrices, problem.m, columns), strides, plan.tokens // plan.sharing)
+
+
+def _gemm(problem: LinearProblem, plan: GemmPlan, fields: Fields, staging: Staging | None, chip: Chip) -> Launch:
+    shared_bytes = plan.shared_bytes(problem.weight.format.block)
+    source = Source.of(
+        "gemm",
+        weight_operand=operand_type(problem.weight, problem.k),
+        operand_type=FLOAT_TYPES[plan.arithmetic.dtype],
+        output=output_type(problem),
+        terms=plan.arithmetic.terms,
+        consumers=plan.consumers,
+        own_panels=plan.own_panels,
+        tokens=plan.tokens,
+        stages=plan.stages,
+        split=plan.split,
+        sharing=plan.sharing,
+        whole_blocks=problem.n % (plan.rows * plan.sharing) == 0,
+        batch_chunks=plan.batch_chunks,
+        blocks_per_sm=plan.blocks_per_sm,
+        producer_registers=40 if is_tiled(problem.weight) or plan.blocks_per_sm > 1 else 56,
+        shared_bytes=shared_bytes,
+        wgmma_instruction=_wgmma_instruction(plan),
+        lab_trigger=LAB["trigger"],
+        lab_load=LAB["load"],
+        lab_promote=LAB["promote"],
+        **{"wgmma_sums(d)": ", ".join(f'"+f"(D[{i}])' for i in range(plan.tokens // 2))},
+    )
+    works = problem.batch * ceil_div(problem.n, plan.rows * plan.sharing) * ceil_div(problem.m, plan.tokens)
+    works *= plan.split
+    slots = chip.sms * plan.blocks_per_sm // plan.sharing
+    blocks = works if plan.split > 1 else min(works, slots) * plan.sharing
+    fields = (*fields, POINTER, POINTER, works, _prefetch_steps(problem, plan.rows, plan.split, blocks))
+    box = _activation_box(problem, plan, staging)
+    return Launch(source, fields, blocks, plan.threads, shared_bytes, plan.split * plan.sharing, box=box)

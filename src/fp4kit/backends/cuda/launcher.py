@@ -117,6 +117,9 @@ class Launcher:
         chip = chip or chip_of(device)
         self._index = torch.cuda.current_device() if device.index is None else device.index
         self._function = _function(launch.source, chip.target, self._index, launch.shared_bytes)
+        from fp4kit.backends.cuda.staging import LAB
+        if launch.source.name == "stage":
+            driver.cuFuncSetAttribute(self._function, driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100 if LAB["carve"] else -1)
         self._config = _configuration(launch, chip)
         self._stream = 0
         self._slots = [slot for slot, field in enumerate(launch.fields) if field is POINTER]

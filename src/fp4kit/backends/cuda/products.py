@@ -144,12 +144,12 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, fields: Fields, staging: Stagi
         whole_blocks=problem.n % (plan.rows * plan.sharing) == 0,
         batch_chunks=plan.batch_chunks,
         blocks_per_sm=plan.blocks_per_sm,
-        producer_registers=40 if is_tiled(problem.weight) or plan.blocks_per_sm > 1 else 56,
+        producer_registers=40 if is_tiled(problem.weight) else 56,
         shared_bytes=shared_bytes,
         wgmma_instruction=_wgmma_instruction(plan),
         lab_trigger=LAB["trigger"],
         lab_load=LAB["load"],
-        lab_promote=LAB["promote"],
+        promotion_steps=LAB["promote"] or (4 if problem.activations == "fp8" else 8),
         **{"wgmma_sums(d)": ", ".join(f'"+f"(D[{i}])' for i in range(plan.tokens // 2))},
     )
     works = problem.batch * ceil_div(problem.n, plan.rows * plan.sharing) * ceil_div(problem.m, plan.tokens)

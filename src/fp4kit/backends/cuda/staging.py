@@ -82,4 +82,4 @@ class Staging:
         return Launch(source, (*x_fields, POINTER, POINTER, POINTER, problem.m), self._tokens, threads)
 
 
-LAB = {"trigger": 1, "stage_trigger": 0, "prefetch": 0, "promote": 4, "load": '".L1::no_allocate.L2::256B"'}
+LAB = {"trigger": 1, "stage_trigger": 0, "carve": 0, "prefetch": 3 << 20, "promote": 0, "load": '".L1::no_allocate.L2::256B"'}

@@ -8,7 +8,7 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
+#define UNROLL _Pragma("unroll") // Has no effect on a range-for, whose array may then end up in local memory.
 #define ROLLED _Pragma("unroll 1")
 #define IF_PRESENT(instruction) "{ .reg .pred present; setp.ne.u32 present, %0, 0; @present " instruction " }"
 
@@ -90,8 +90,8 @@ template <typename T> DEVICE void pin(T *&pointer) {
 
 template <typename T, int kCount> DEVICE void pin(T (&values)[kCount]) {
   UNROLL
-  for (T &value : values) {
-    pin(value);
+  for (int i = 0; i < kCount; i++) {
+    pin(values[i]);
   }
 }
 

@@ -1,14 +1,13 @@
 // Codes and scales, in any layout, to a contiguous float tensor.
 //
-// Each thread decodes one chunk. A warp's chunks are consecutive in the output, so it passes them through shared
-// memory and writes whole lines.
+// Each thread decodes one chunk.
 #include "operands.cuh"
 
 using Weight = WEIGHT_OPERAND;
 using Result = RESULT_TYPE;
 constexpr int kThreads = THREADS;
 
-constexpr int kChunkVectors = kChunkSize * sizeof(Result::Storage) / sizeof(uint4);
+using Store = WarpStore<kChunkSize * sizeof(Result::Storage) / sizeof(u32)>;
 
 struct Params {
   PackedArgs weight;
@@ -37,35 +36,29 @@ DEVICE Floats decode(const PackedChunk &chunk, float tensor_scale) {
   return decoded;
 }
 
-template <typename Type> DEVICE void store_chunk(uint4 *destination, const Floats &values) {
+template <typename Type, typename Destination> DEVICE void store(Store &warp, const Floats &values, Destination to) {
   if constexpr (kSame<Type, Fp32>) {
-    store_words<kChunkSize>(destination, reinterpret_cast<const u32 *>(values.value));
+    warp.store(reinterpret_cast<const u32 *>(values.value), to);
   } else {
-    store_words<kChunkPairs>(destination, to_pairs<Type>(values).pair);
+    warp.store(to_pairs<Type>(values).pair, to);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) dequantize(const Params params) {
-  __shared__ uint4 decoded[kThreads][kChunkVectors + 1]; // The padding spreads a column over the banks.
-  const u64 index = u64(blockIdx.x) * kThreads + threadIdx.x;
+  __shared__ Store warps[kThreads / kWarpSize];
+  const u64 warp_first = u64(blockIdx.x) * kThreads + threadIdx.x - lane_index();
+  const u64 index = min(warp_first + lane_index(), u64(params.all_chunks - 1));
+  const int batch = index / Weight::kChunks / params.rows;
+  const int row = index / Weight::kChunks % params.rows;
   await_previous_kernel();
-  if (index < params.all_chunks) {
-    const int batch = index / Weight::kChunks / params.rows;
-    const int row = index / Weight::kChunks % params.rows;
-    const PackedChunk chunk = Weight::row(params.weight, batch, row).load(index % Weight::kChunks);
-    store_chunk<Result>(decoded[threadIdx.x], decode(chunk, scale_or_one(params.tensor_scale, batch, row)));
-  }
-  __syncwarp();
 
-  UNROLL
-  for (int i = 0; i < kChunkVectors; i++) {
-    const int owner = (i * kWarpSize + lane_index()) / kChunkVectors - lane_index(); // Relative to this thread.
-    const int vector = lane_index() % kChunkVectors;
-    const u64 owned = index + owner;
-    const int chunk = owned % Weight::kChunks;
-    if (owned < params.all_chunks && (vector < kChunkVectors / 2 || Weight::is_whole(chunk))) {
-      Result::Storage *out = params.out + owned / Weight::kChunks * Weight::kSize + chunk * kChunkSize;
-      reinterpret_cast<uint4 *>(out)[vector] = decoded[threadIdx.x + owner][vector];
-    }
-  }
+  const PackedChunk packed = Weight::row(params.weight, batch, row).load(index % Weight::kChunks);
+  const Floats values = decode(packed, scale_or_one(params.tensor_scale, batch, row));
+  store<Result>(warps[threadIdx.x / kWarpSize], values, [&](int lane, int vector) {
+    const u64 of_lane = warp_first + lane;
+    const int chunk = of_lane % Weight::kChunks;
+    const bool present = of_lane < params.all_chunks && (vector < Store::kVectors / 2 || Weight::is_whole(chunk));
+    Result::Storage *out = params.out + of_lane / Weight::kChunks * Weight::kSize + chunk * kChunkSize;
+    return present ? reinterpret_cast<uint4 *>(out) + vector : nullptr;
+  });
 }

@@ -17,15 +17,17 @@ DEVICE bool is_finite(float value) {
   return fabsf(value) < __uint_as_float(kInfinityBits);
 }
 
-// Unlike fmaxf and fminf, these keep a NaN.
+// Unlike fmaxf, this keeps a NaN.
 DEVICE float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
 
-DEVICE float min_or_nan(float a, float b) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
+// The product of two positive scales, saturated, so that a zero sum stays zero under it.
+DEVICE float finite_product(float a, float b) {
+  float product = a * b;
+  asm("min.NaN.f32 %0, %0, 0f7f7fffff;" : "+f"(product));
+  return product;
 }
 
 struct Fp32 {
@@ -74,9 +76,15 @@ struct Bf16 {
 #endif
   }
 
-  DEVICE static u32 abs(u32 a) {
-    asm("abs.bf16x2 %0, %0;" : "+r"(a));
+  // The larger magnitude, or NaN, with an arbitrary sign.
+  DEVICE static u32 larger_magnitude(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 860
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
+#else
+    constexpr u32 kMagnitudes = 0x7fff * kBothHalves;
+    return max_or_nan(a & kMagnitudes, b & kMagnitudes);
+#endif
   }
 
   DEVICE static u32 max_or_nan(u32 a, u32 b) {
@@ -202,8 +210,8 @@ template <typename Type> DEVICE Pairs to_pairs(const Floats &floats) {
 
 DEVICE void multiply_bf16(Pairs &pairs, u32 factor) {
   UNROLL
-  for (u32 &pair : pairs.pair) {
-    pair = Bf16::multiply(pair, factor);
+  for (int i = 0; i < kChunkPairs; i++) {
+    pairs.pair[i] = Bf16::multiply(pairs.pair[i], factor);
   }
 }
 

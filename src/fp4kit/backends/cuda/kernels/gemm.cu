@@ -21,8 +21,7 @@ DEVICE void store_sums(Sums &sums, const Rows (&rows)[kOwnPanels], const Params 
   if (params.output.token_scale.data) {
     UNROLL
     for (int index = 0; index < kLaneTokens; index++) {
-      const int token = work.first_token + min(Consumer::token(index), work.tokens - 1);
-      const float factor = sum_part(*params.output.token_scale.at<float>(work.batch, token));
+      const float factor = token_factor(params.output, work.batch, work.first_token + Consumer::token(index));
       UNROLL
       for (int i = 0; i < 2 * kOwnPanels; i++) {
         sums[i / 2][Consumer::sum_index(index, i % 2)] *= factor;
@@ -31,14 +30,21 @@ DEVICE void store_sums(Sums &sums, const Rows (&rows)[kOwnPanels], const Params 
   }
   UNROLL
   for (int panel = 0; panel < kOwnPanels; panel++) {
-    const RowPair<Out> results = rows[panel].resolve(params.output, work.batch);
-    Out::Storage *destination = results.destination(work.first_token + Consumer::token(0));
+    const RowPair<Out> results = rows[panel].resolve(params.output);
+    Out::Storage *destination =
+        params.output.out.at<Out::Storage>(work.batch, work.first_token + Consumer::token(0), results.row);
     UNROLL
-    for (int index = 0; index < kLaneTokens; index++) {
-      if (Sum::owner((panel * kLaneTokens + index) / 2) == work.rank) {
-        results.store_at(destination, Consumer::row_pair(sums[panel], index), Consumer::token(index) < work.tokens);
+    for (int rank = 0; rank < kSplit; rank++) {
+      if (rank == work.rank) {
+        UNROLL
+        for (int index = 0; index < kLaneTokens; index++) {
+          if (Sum::owner((panel * kLaneTokens + index) / 2) == rank) {
+            const i64 offset = (Consumer::token(index) - Consumer::token(0)) * params.output.out.row_stride;
+            results.store(destination + offset, Consumer::row_pair(sums[panel], index),
+                          Consumer::token(index) < work.tokens);
+          }
+        }
       }
-      destination += (Consumer::token(index + 1) - Consumer::token(index)) * params.output.out.row_stride;
     }
   }
 }
@@ -71,7 +77,8 @@ DEVICE void consume(Shared &shared, const Params &params, const Work &first) {
     for (int panel = 0; panel < kOwnPanels; panel++) {
       rows[panel].load(params.output, params.weight, work.batch, work.first_row + consumer.even_row_in_block(panel));
     }
-    Sums sums = {};
+    Sums sums;
+    clear(sums);
     pin(sums);
     Loop::run(consumer, sums, params, work);
     admit_next_kernel();
@@ -112,7 +119,9 @@ constexpr bool kTradesRegisters = kConsumerRegisters > kLaunchRegisters;
 
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     gemm(const Params params, const __grid_constant__ TensorMap x_map) {
-  extern __shared__ __align__(1024) Shared shared[];
+  extern __shared__ __align__(1024) u8 storage[];
+  // The shuffle makes the address opaque. Otherwise the compiler works it out again, slowly, in every step.
+  Shared *shared = static_cast<Shared *>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(storage), 0)));
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   const Work first = locate(params, first_work());
   const bool is_producer = warp_index() < kWarpgroupSize / kWarpSize;

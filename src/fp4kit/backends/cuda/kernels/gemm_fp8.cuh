@@ -1,167 +1,177 @@
-// The GEMM's main loop on the FP8 tensor cores, for prepared MXFP4 weights.
-//
-// A code times 2^d is a normal E4M3 number for d from -5 to 6. prepare() has found every row's scales within that span
-// of its highest, so each block's eight magnitudes are a table of bytes, and decoding is a lookup.
+// The GEMM's main loop on the FP8 tensor cores, for MXFP4 weights.
 #pragma once
-#include "gemm_consumer.cuh"
+#include "gemm_fp8_rows.cuh"
 
-struct Fp8Decoder {
-  static constexpr int kTopExponent = 6;
+// These tensor cores truncate each product to about 14 bits of the running sum, so the sum must not grow for long.
+// Every few steps it moves to one of these.
+template <bool kHasRoom> struct Promoted {
+  Sums totals;
 
-  int highest_scale;
-
-  // The main loop returns true sums.
-  DEVICE float row_factor() const {
-    return 1.0f;
+  DEVICE Promoted() {
+    clear(totals);
   }
 
-  DEVICE float unit() const {
-    return E8m0::to_float(highest_scale) * power_of_two(-kTopExponent);
+  DEVICE void take(Sums &sums) {
+    UNROLL
+    for (int i = 0; i < kOwnPanels * kPanelSums; i++) {
+      totals[i / kPanelSums][i % kPanelSums] += sums[i / kPanelSums][i % kPanelSums];
+    }
+    clear(sums);
   }
 
-  // Nibbles 0 to 3 and 4 to 7 of a word, as bytes. An all-zero block may have any scale: entry 0 stays zero.
-  DEVICE void decode(u32 &low, u32 &high, u32 word, u32 scale) const {
-    const u32 exponent = scale - highest_scale + kTopExponent;
-    const u32 small_values = 0x3c383000 + exponent * 0x08080800; // 0, 0.5, 1, 1.5
-    const u32 large_values = 0x4c484440 + exponent * 0x08080808; // 2, 3, 4, 6
-    const u32 magnitudes = word & 0x77777777;
-    low = permute(small_values, large_values, magnitudes) | (permute(word << 4, word, 0x5140) & 0x80808080);
-    high = permute(small_values, large_values, magnitudes >> 16) | (permute(word << 4, word, 0x7362) & 0x80808080);
+  DEVICE void give_back(Sums &sums) const {
+    UNROLL
+    for (int i = 0; i < kOwnPanels * kPanelSums; i++) {
+      sums[i / kPanelSums][i % kPanelSums] += totals[i / kPanelSums][i % kPanelSums];
+    }
   }
 };
 
-template <> struct MainLoop<E4m3> {
-  using Decode = Fp8Decoder;
-  using Decoders = Fp8Decoder[kOwnPanels][2];
-  static constexpr int kStepsBetweenPromotions = LAB_PROMOTE;
+// Without registers for a second accumulator, only each sum's leading 8 bits move, and the small rest stays.
+template <> struct Promoted<false> {
+  u32 leading[kOwnPanels * kPanelSums / 2] = {};
 
-  DEVICE static void run(Consumer &consumer, Sums &sums, const Params &params, const Work &work) {
-    Decoders decoders;
+  DEVICE void take(Sums &sums) {
     UNROLL
-    for (int i = 0; i < 2 * kOwnPanels; i++) {
-      const int row = work.first_row + consumer.row_in_block(i / 2, i % 2);
-      decoders[i / 2][i % 2] = {Weight::highest_scale(params.weight, work.batch, params.output.rows, row)};
+    for (int i = 0; i < kOwnPanels * kPanelSums; i += 2) {
+      float *pair = &sums[i / kPanelSums][i % kPanelSums];
+      add(pair, leading[i / 2], 1.0f);
+      leading[i / 2] = permute(__float_as_uint(pair[0]), __float_as_uint(pair[1]), 0x7632);
+      add(pair, leading[i / 2], -1.0f);
     }
-    const i64 first_token = work.batch * params.output.tokens + work.first_token;
-    bool any_wide = false;
+  }
+
+  DEVICE void give_back(Sums &sums) const {
     UNROLL
-    for (int token = 0; token < kTokens; token += kWarpSize) {
-      any_wide |= params.token_factors[first_token + min(token + lane_index(), work.tokens - 1)] == 0.0f;
-    }
-    if (__any_sync(kAllLanes, any_wide)) {
-      scale_each_chunk(consumer, sums, decoders, params.chunk_factors + first_token * Weight::kChunks, work);
-    } else {
-      scale_once(consumer, sums, decoders, params.token_factors + first_token, work);
+    for (int i = 0; i < kOwnPanels * kPanelSums; i += 2) {
+      add(&sums[i / kPanelSums][i % kPanelSums], leading[i / 2], 1.0f);
     }
   }
 
 private:
-  DEVICE static void decode_chunk(u32 (&fragment)[4], const Fp8Decoder (&decoders)[2], const RowStep (&rows)[2],
-                                  int chunk) {
+  DEVICE static void add(float *pair, u32 leading, float sign) {
+    pair[0] = fmaf(sign, __uint_as_float(leading << 16), pair[0]);
+    pair[1] = fmaf(sign, __uint_as_float(leading), pair[1]);
+  }
+};
+
+DEVICE bool all_in_warpgroup(bool condition) {
+  u32 all;
+  asm volatile("{ .reg .pred mine, all; setp.ne.u32 mine, %1, 0; barrier.red.and.pred all, %2, %3, mine;"
+               " selp.u32 %0, 1, 0, all; }"
+               : "=r"(all)
+               : "r"(u32(condition)), "r"(threadIdx.x / kWarpgroupSize), "n"(kWarpgroupSize));
+  return __shfl_sync(kAllLanes, all, 0);
+}
+
+template <> struct MainLoop<E4m3> {
+  using Decode = Fp8Decoder;
+  using Decoders = Fp8Decoder[kOwnPanels][2];
+  static constexpr int kRunSteps = PROMOTION_STEPS;
+
+  DEVICE static void run(Consumer &consumer, Sums &sums, const Params &params, const Work &work) {
+    const i64 first_token = work.batch * params.output.tokens + work.first_token;
+    float token_factors[ceil_div(kTokens, kWarpgroupSize)];
     UNROLL
-    for (int half = 0; half < 2; half++) {
-      decoders[half].decode(fragment[half], fragment[2 + half], rows[half].words[chunk], rows[half].scales_of(chunk));
+    for (int token = 0; token < kTokens; token += kWarpgroupSize) {
+      const int own_token = min(token + int(threadIdx.x % kWarpgroupSize), work.tokens - 1);
+      token_factors[token / kWarpgroupSize] = params.token_factors[first_token + own_token];
+    }
+    Decoders decoders;
+    bool fits = find_decoders(decoders, consumer, params, work);
+    UNROLL
+    for (int token = 0; token < kTokens; token += kWarpgroupSize) {
+      fits &= token_factors[token / kWarpgroupSize] != 0.0f;
+    }
+    if (all_in_warpgroup(fits)) {
+      scale_once(consumer, sums, decoders, params.token_factors + first_token, work);
+    } else {
+      scale_each_chunk(consumer, sums, params.chunk_factors + first_token * Weight::kChunks, work);
     }
   }
 
-  // These tensor cores truncate to about 14 bits of the running sum, so the sum must not grow for long. Its leading
-  // 8 bits move to `promoted` and the rest stays: exact, in half the registers that a second accumulator would take.
-  DEVICE static void promote(float &first, float &second, u32 &promoted) {
-    const float2 before = Bf16::unpack(promoted);
-    first += before.x;
-    second += before.y;
-    promoted = Bf16::pack(first, second);
-    const float2 after = Bf16::unpack(promoted);
-    first -= after.x;
-    second -= after.y;
-  }
-
+private:
   DEVICE static void scale_once(Consumer &consumer, Sums &sums, const Decoders &decoders, const float *token_factors,
                                 const Work &work) {
     auto decode = [&](u32(&fragments)[1][4], const RowStep(&rows)[2], int panel, int chunk) {
-      decode_chunk(fragments[0], decoders[panel], rows, chunk);
-    };
-    u32 promoted[kOwnPanels][kPanelSums / 2] = {};
-    // Warpgroups promote at different times, so that one always keeps the tensor cores busy.
-    int run = kStepsBetweenPromotions - consumer.first_panel * kStepsBetweenPromotions / kPanels;
-    for (int steps_left = work.end_step - work.first_step;; run = kStepsBetweenPromotions) {
-      consumer.multiply<1>(sums, min(run, steps_left), decode);
-      steps_left -= run;
-      if (steps_left <= 0) {
-        break;
-      }
       UNROLL
-      for (int i = 0; i < kOwnPanels * kPanelSums; i += 2) {
-        float *pair = &sums[i / kPanelSums][i % kPanelSums];
-        promote(pair[0], pair[1], promoted[i / kPanelSums][i % kPanelSums / 2]);
+      for (int half = 0; half < 2; half++) {
+        const u32 exponent = decoders[panel][half].exponent(rows[half].scales_of(chunk));
+        Fp8Decoder::decode(fragments[0][half], fragments[0][2 + half], rows[half].words[chunk], exponent);
       }
+    };
+    int steps_left = work.end_step - work.first_step;
+    if constexpr (Blocks::kMostSteps <= kRunSteps) {
+      consumer.multiply<1>(sums, steps_left, decode);
+    } else {
+      Promoted<(kOwnPanels * kPanelSums <= 96)> promoted;
+      // Warpgroups promote at different times, so that one always keeps the tensor cores busy.
+      for (int run = kRunSteps - consumer.first_panel * kRunSteps / kPanels;; run = kRunSteps) {
+        consumer.multiply<1>(sums, min(run, steps_left), decode);
+        steps_left -= run;
+        if (steps_left <= 0) {
+          break;
+        }
+        promoted.take(sums);
+        pin(sums);
+      }
+      promoted.give_back(sums);
       pin(sums);
+      __syncwarp(); // Keeps the loads below from rising to where there are no registers for them.
     }
 
     UNROLL
-    for (int i = 0; i < kOwnPanels * kPanelSums; i += 2) {
-      const float2 leading = Bf16::unpack(promoted[i / kPanelSums][i % kPanelSums / 2]);
-      sums[i / kPanelSums][i % kPanelSums] += leading.x;
-      sums[i / kPanelSums][i % kPanelSums + 1] += leading.y;
-    }
-    pin(sums);
-    __syncwarp(); // Keeps the loads below from rising to where there are no registers for them.
-    UNROLL
     for (int index = 0; index < kPanelSums / 2; index++) {
-      const float token_factor = token_factors[Consumer::token(index)];
+      const float factor = token_factors[Consumer::token(index)];
       UNROLL
       for (int i = 0; i < 2 * kOwnPanels; i++) {
-        sums[i / 2][Consumer::sum_index(index, i % 2)] *= token_factor * decoders[i / 2][i % 2].unit();
+        sums[i / 2][Consumer::sum_index(index, i % 2)] *= factor * decoders[i / 2][i % 2].unit();
       }
     }
   }
 
-  // The exact path for tokens whose blocks spread too far for one scale: each chunk's product is scaled by itself.
-  DEVICE static void scale_each_chunk(Consumer &consumer, Sums &sums, const Decoders &decoders,
-                                      const u16 *chunk_factors, const Work &work) {
+  // The exact path for rows or tokens whose blocks spread too far for one scale: each chunk's product is scaled by
+  // itself. It reads the same stages, with warp-level instructions.
+  DEVICE static void scale_each_chunk(Consumer &consumer, Sums &sums, const u16 *chunk_factors, const Work &work) {
     ROLLED
     for (int step = work.first_step; step < work.end_step; step++) {
       WeightStep weights;
       const int stage = consumer.acquire(weights);
       ROLLED
       for (int chunk = 0; chunk < min(kStepChunks, Weight::kChunks - step * kStepChunks); chunk++) {
-        u32 fragments[kOwnPanels][4];
         UNROLL
         for (int panel = 0; panel < kOwnPanels; panel++) {
-          decode_chunk(fragments[panel], decoders[panel], weights[panel], 0);
-          drop_first_chunk(weights[panel][0]);
-          drop_first_chunk(weights[panel][1]);
+          u32 fragment[4];
+          float scales[2];
+          UNROLL
+          for (int half = 0; half < 2; half++) {
+            RowStep &row = weights[panel][half];
+            Fp8Decoder::decode(fragment[half], fragment[2 + half], row.words[0], 0);
+            scales[half] = E8m0::to_float(row.scales_of(0));
+            row = {{row.words[1], row.words[2], row.words[3]}, {row.scales[0] >> 8}};
+          }
+          add_chunk(sums[panel], fragment, scales, consumer.shared.x[stage], chunk,
+                    chunk_factors + step * kStepChunks + chunk);
         }
-        add_chunk(sums, fragments, decoders, consumer.shared.x[stage], chunk,
-                  chunk_factors + step * kStepChunks + chunk);
       }
       __syncwarp();
       consumer.release(stage);
     }
   }
 
-  DEVICE static void drop_first_chunk(RowStep &row) {
-    row = {{row.words[1], row.words[2], row.words[3]}, {row.scales[0] >> 8}};
-  }
-
-  DEVICE static void add_chunk(Sums &sums, const u32 (&fragments)[kOwnPanels][4], const Decoders &decoders,
+  DEVICE static void add_chunk(float (&sums)[kPanelSums], const u32 (&fragment)[4], const float (&scales)[2],
                                const StageActivations &x, int chunk, const u16 *factors) {
     UNROLL
     for (int group = 0; group < kTokens / kTokenGroup; group++) {
       // The swizzle exchanges a line's 16-byte units by the line's number.
       const u32 *line = reinterpret_cast<const u32 *>(x.lines[0][0][group * kTokenGroup + quad_index()]);
-      const u32 x0 = line[(2 * chunk ^ quad_index()) * 4 + lane_in_quad()];
-      const u32 x1 = line[((2 * chunk + 1) ^ quad_index()) * 4 + lane_in_quad()];
+      float products[4] = {};
+      mma<E4m3>(products, fragment, line[(2 * chunk ^ quad_index()) * 4 + lane_in_quad()],
+                line[((2 * chunk + 1) ^ quad_index()) * 4 + lane_in_quad()]);
       UNROLL
-      for (int panel = 0; panel < kOwnPanels; panel++) {
-        float products[4] = {};
-        mma<E4m3>(products, fragments[panel], x0, x1);
-        UNROLL
-        for (int i = 0; i < 4; i++) {
-          const int token = Consumer::token(2 * group + i % 2);
-          const float factor = Bf16::unpack(factors[token * Weight::kChunks]).x * decoders[panel][i / 2].unit();
-          sums[panel][4 * group + i] += products[i] * factor;
-        }
+      for (int i = 0; i < 4; i++) {
+        const float factor = Bf16::unpack(factors[Consumer::token(2 * group + i % 2) * Weight::kChunks]).x;
+        sums[4 * group + i] += products[i] * finite_product(factor, scales[i / 2]);
       }
     }
   }

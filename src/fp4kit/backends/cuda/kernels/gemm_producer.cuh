@@ -1,68 +1,53 @@
 // The GEMM's producer warpgroup: fills the stages, one step of K each.
 //
-// A prepared weight is already the image of a stage, so the copy engine moves it: one warp asks for the activations,
-// one for the codes and one for the scales. Any other layout is gathered into that image by whole warps, which take
-// turns so that several steps' loads are in flight.
+// One warp asks the copy engine for the activations. A prepared weight is already the image of a stage, so a second
+// asks for its codes and a third for its scales. Any other layout is gathered into that image: the codes by one warp,
+// asynchronously, and the scales, which must pass through registers, by two warps, several steps at a time.
 #pragma once
 #include "gemm_tiling.cuh"
 
-constexpr int kGatheringWarps = smaller(kWarpgroupSize / kWarpSize, kStages);
-constexpr int kFillers = Weight::kTiled ? 3 : 1 + kWarpSize; // Arrivals that fill a stage.
+constexpr int kFillers = Weight::kTiled ? 3 : 1 + 2 * kWarpSize; // Arrivals that fill a stage.
 
-// Calls fill(stage, step) as the ring frees up, for steps `first` and then every kEvery-th of all the block's.
-// `begin(work)` returns that function for each piece of work.
-template <int kEvery, typename Begin>
-DEVICE void fill_stages(Shared &shared, const Params &params, const Work &first_work, int first, Begin begin) {
-  Cursor cursor{first};
-  int skip = first;
-  await_previous_kernel();
-  for_each_work(params, first_work, [&](const Work &work) {
-    const auto fill = begin(work);
-    int step = work.first_step + skip;
-    ROLLED
-    for (; step < work.end_step; step += kEvery) {
-      shared.drained[cursor.stage].wait(cursor.parity ^ 1);
-      fill(cursor.stage, step);
-      cursor.advance(kEvery);
+// Calls fill(stage, step) for each of a work's steps as the ring frees up.
+template <typename Fill> DEVICE void fill_stages(Shared &shared, Cursor &cursor, const Work &work, Fill fill) {
+  ROLLED
+  for (int step = work.first_step; step < work.end_step; step++) {
+    shared.drained[cursor.stage].wait(cursor.parity ^ 1);
+    fill(cursor.stage, step);
+    cursor.advance();
+  }
+}
+
+DEVICE void copy_activations(Shared &shared, Cursor &cursor, const TensorMap &map, const Work &work) {
+  const int first_token = sharing_rank() * (kTokens / kSharing);
+  fill_stages(shared, cursor, work, [&](int stage, int step) {
+    if (elect_one()) {
+      shared.filled[stage].arrive_and_expect(sizeof(StageActivations));
+      UNROLL
+      for (int i = 0; i < kTerms * kStepLines; i++) {
+        const int term = i / kStepLines;
+        const int line = i % kStepLines;
+        map.copy_box<kSharing>(shared.x[stage].lines[term][line][first_token], step * kStepSize + line * kLineSize,
+                               work.first_token + first_token, work.batch * kTerms + term, shared.filled[stage]);
+      }
     }
-    skip = step - work.end_step;
   });
 }
 
-DEVICE void copy_activations(Shared &shared, const TensorMap &map, const Work &work, int stage, int step) {
-  if (elect_one()) {
-    const int first_token = sharing_rank() * (kTokens / kSharing);
-    shared.filled[stage].arrive_and_expect(sizeof(StageActivations));
-    UNROLL
-    for (int i = 0; i < kTerms * kStepLines; i++) {
-      const int term = i / kStepLines;
-      const int line = i % kStepLines;
-      map.copy_box<kSharing>(shared.x[stage].lines[term][line][first_token], step * kStepSize + line * kLineSize,
-                             work.first_token + first_token, work.batch * kTerms + term, shared.filled[stage]);
-    }
-  }
-}
-
 // The codes or the scales of a prepared weight.
-struct PanelCopier {
+DEVICE void copy_panels(Shared &shared, Cursor &cursor, const Params &params, const Work &work, bool of_codes) {
+  const int offset = of_codes ? 0 : sizeof(StagePanel::codes);
+  const int bytes = of_codes ? sizeof(StagePanel::codes) : sizeof(StagePanel::scales);
+  const int last_panel = (int(params.output.rows) - 1) / kPanelRows;
+  const Weight matrix = Weight::row(params.weight, work.batch, 0);
   const u8 *sources[kPanels];
-  int offset; // In a StagePanel.
-  int bytes;
-
-  DEVICE PanelCopier(const Params &params, const Work &work, bool of_codes)
-      : offset(of_codes ? 0 : sizeof(StagePanel::codes)),
-        bytes(of_codes ? sizeof(StagePanel::codes) : sizeof(StagePanel::scales)) {
-    const int last_panel = (int(params.output.rows) - 1) / kPanelRows;
-    const Weight matrix = Weight::row(params.weight, work.batch, 0);
-    UNROLL
-    for (int i = 0; i < kPanels; i++) {
-      // Past the last row any panel will do, since its sums are never stored.
-      const i64 panel = min(work.first_row / kPanelRows + i, last_panel);
-      sources[i] = (of_codes ? matrix.codes : matrix.scales) + panel * Weight::kSteps * bytes;
-    }
+  UNROLL
+  for (int i = 0; i < kPanels; i++) {
+    // Past the last row any panel will do, since its sums are never stored.
+    const i64 panel = min(work.first_row / kPanelRows + i, last_panel);
+    sources[i] = (of_codes ? matrix.codes : matrix.scales) + panel * Weight::kSteps * bytes;
   }
-
-  DEVICE void copy(Shared &shared, int stage, int step) const {
+  fill_stages(shared, cursor, work, [&](int stage, int step) {
     if (elect_one()) {
       shared.filled[stage].arrive_and_expect(kPanels * bytes);
       UNROLL
@@ -71,20 +56,19 @@ struct PanelCopier {
         copy_bulk(destination, sources[i] + i64(step) * bytes, bytes, shared.filled[stage]);
       }
     }
-  }
-};
+  });
+}
 
-// Lane t of quad g brings chunk t of every eighth row from g on.
-struct PanelGatherer {
+// What a gathering lane reads: lane t of quad g brings chunk t of every eighth row from g on.
+struct LaneRows {
   static constexpr int kSpacing = 8;
-  static constexpr int kLaneRows = kPanelRows / kSpacing;
-  static constexpr bool kAsync = Weight::Codes::kAlignment == kChunkBytes && !Weight::kEndsInHalfChunk;
-  static constexpr bool kAllPresent = kWholeBlocks && Weight::kChunks % kStepChunks == 0;
+  static constexpr int kPerPanel = kPanelRows / kSpacing;
+  static constexpr int kCount = kPanels * kPerPanel;
 
   Weight panels[kPanels];
   int rows_left;
 
-  DEVICE PanelGatherer(const Params &params, const Work &work)
+  DEVICE LaneRows(const Params &params, const Work &work)
       : rows_left(int(params.output.rows) - work.first_row - quad_index()) {
     UNROLL
     for (int i = 0; i < kPanels; i++) {
@@ -92,62 +76,107 @@ struct PanelGatherer {
     }
   }
 
-  DEVICE void gather(Shared &shared, int stage, int step) const {
-    const int chunk = step * kStepChunks + lane_in_quad();
-    const int present_rows = chunk < Weight::kChunks ? rows_left : 0;
-    auto present = [&](int i) { return kAllPresent || i * kSpacing < present_rows; };
-    auto source = [&](int i) { return panels[i / kLaneRows].below(i % kLaneRows * kSpacing); };
+  DEVICE Weight row(int i) const {
+    return panels[i / kPerPanel].below(i % kPerPanel * kSpacing);
+  }
 
-    u32 scales[kPanels * kLaneRows];
-    UNROLL
-    for (int i = 0; i < kPanels * kLaneRows; i++) {
-      scales[i] = present(i) ? source(i).load_scales(chunk) : 0;
+  DEVICE bool has(int i, int chunk) const {
+    return (kWholeBlocks || i * kSpacing < rows_left) && Weight::has_chunk_in_step(chunk);
+  }
+
+  DEVICE static uint4 *codes_in(StagePanel *panels, int i) {
+    const int row = i % kPerPanel * kSpacing;
+    return &panels[i / kPerPanel].codes[row / kTileRows][lane_in_quad()][row % kTileRows + quad_index()];
+  }
+
+  DEVICE static void store_scales(StagePanel *panels, int i, u32 scales) {
+    u8 *row = panels[i / kPerPanel].scales[i % kPerPanel * kSpacing + quad_index()];
+    if constexpr (Weight::Format::kChunkBlocks == 1) {
+      row[lane_in_quad()] = scales;
+    } else {
+      reinterpret_cast<u16 *>(row)[lane_in_quad()] = scales;
     }
+  }
+};
+
+DEVICE void gather_codes(Shared &shared, Cursor &cursor, const Params &params, const Work &work) {
+  constexpr bool kAsync = Weight::Codes::kAlignment == kChunkBytes && !Weight::kEndsInHalfChunk;
+  const LaneRows rows(params, work);
+  fill_stages(shared, cursor, work, [&](int stage, int step) {
+    const int chunk = step * kStepChunks + lane_in_quad();
     UNROLL
-    for (int i = 0; i < kPanels * kLaneRows; i++) {
-      const int row = i % kLaneRows * kSpacing;
-      StagePanel &panel = shared.weights[stage][i / kLaneRows];
-      uint4 *codes = &panel.codes[row / kTileRows][lane_in_quad()][row % kTileRows + quad_index()];
+    for (int i = 0; i < LaneRows::kCount; i++) {
+      uint4 *codes = LaneRows::codes_in(shared.weights[stage], i);
       if constexpr (kAsync) {
-        copy_async(codes, source(i).codes_of(chunk), present(i));
+        copy_async(codes, rows.row(i).codes_of(chunk), rows.has(i, chunk));
       } else {
-        store_words<kChunkWords>(codes, (present(i) ? source(i).load(chunk) : PackedChunk{}).words);
+        u32 words[kChunkWords] = {};
+        if (rows.has(i, chunk)) {
+          rows.row(i).load_codes(words, chunk);
+        }
+        store_words<kChunkWords>(codes, words);
       }
     }
     if constexpr (kAsync) {
       shared.filled[stage].include_async_copies();
     }
+    shared.filled[stage].arrive();
+  });
+}
+
+// Two warps take turns, each with a run of steps in flight. A barrier's parity means nothing to a warp that is two
+// laps ahead, so a run is shorter than the ring.
+constexpr int kScaleRun = smaller(ceil_div(24, LaneRows::kCount), kStages - 1);
+
+DEVICE void gather_scales(Shared &shared, Cursor &cursor, bool &own_turn, const Params &params, const Work &work) {
+  const LaneRows rows(params, work);
+  ROLLED
+  for (int first_step = work.first_step; first_step < work.end_step; first_step += kScaleRun, own_turn = !own_turn) {
+    const int steps = min(kScaleRun, work.end_step - first_step);
+    if (!own_turn) {
+      cursor.advance(steps);
+      continue;
+    }
+    u32 scales[kScaleRun][LaneRows::kCount] = {};
     UNROLL
-    for (int i = 0; i < kPanels * kLaneRows; i++) {
-      u8 *row = shared.weights[stage][i / kLaneRows].scales[i % kLaneRows * kSpacing + quad_index()];
-      if constexpr (Weight::Format::kChunkBlocks == 1) {
-        row[lane_in_quad()] = scales[i];
-      } else {
-        reinterpret_cast<u16 *>(row)[lane_in_quad()] = scales[i];
+    for (int step = 0; step < kScaleRun; step++) {
+      const int chunk = (first_step + min(step, steps - 1)) * kStepChunks + lane_in_quad();
+      UNROLL
+      for (int i = 0; i < LaneRows::kCount; i++) {
+        if (rows.has(i, chunk)) {
+          scales[step][i] = rows.row(i).load_scales(chunk);
+        }
       }
     }
-    shared.filled[stage].arrive();
+    UNROLL
+    for (int step = 0; step < kScaleRun; step++) {
+      if (step < steps) {
+        shared.drained[cursor.stage].wait(cursor.parity ^ 1);
+        UNROLL
+        for (int i = 0; i < LaneRows::kCount; i++) {
+          LaneRows::store_scales(shared.weights[cursor.stage], i, scales[step][i]);
+        }
+        shared.filled[cursor.stage].arrive();
+        cursor.advance();
+      }
+    }
   }
-};
+}
 
 DEVICE void produce(Shared &shared, const TensorMap &x_map, const Params &params, const Work &first) {
   const int warp = warp_index();
-  if constexpr (!Weight::kTiled) {
-    if (warp < kGatheringWarps) {
-      fill_stages<kGatheringWarps>(shared, params, first, warp, [&](const Work &work) {
-        return [&, gatherer = PanelGatherer(params, work)](int stage, int step) {
-          copy_activations(shared, x_map, work, stage, step);
-          gatherer.gather(shared, stage, step);
-        };
-      });
+  Cursor cursor;
+  await_previous_kernel();
+  if (warp == 0) {
+    for_each_work(params, first, [&](const Work &work) { copy_activations(shared, cursor, x_map, work); });
+  } else if constexpr (Weight::kTiled) {
+    if (warp < kFillers) {
+      for_each_work(params, first, [&](const Work &work) { copy_panels(shared, cursor, params, work, warp == 1); });
     }
-  } else if (warp == 0) {
-    fill_stages<1>(shared, params, first, 0, [&](const Work &work) {
-      return [&](int stage, int step) { copy_activations(shared, x_map, work, stage, step); };
-    });
-  } else if (warp < kFillers) {
-    fill_stages<1>(shared, params, first, 0, [&](const Work &work) {
-      return [&, copier = PanelCopier(params, work, warp == 1)](int stage, int step) { copier.copy(shared, stage, step); };
-    });
+  } else if (warp == 1) {
+    for_each_work(params, first, [&](const Work &work) { gather_codes(shared, cursor, params, work); });
+  } else {
+    bool own_turn = warp == 2;
+    for_each_work(params, first, [&](const Work &work) { gather_scales(shared, cursor, own_turn, params, work); });
   }
 }

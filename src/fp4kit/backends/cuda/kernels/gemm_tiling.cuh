@@ -33,6 +33,14 @@ using Blocks = Schedule<kRows * kSharing, kTokens, Weight::kSteps, kSplit>;
 using Sum = SplitSum<kConsumerThreads, kOwnPanels * kTokens / kTokenGroup, 4, kSplit>; // By accumulator fragments.
 using Sums = float[kOwnPanels][kPanelSums];
 
+// An initialiser may become a loop, and then the array leaves the registers.
+DEVICE void clear(Sums &sums) {
+  UNROLL
+  for (int i = 0; i < kOwnPanels * kPanelSums; i++) {
+    sums[i / kPanelSums][i % kPanelSums] = 0.0f;
+  }
+}
+
 struct Params {
   PackedArgs weight;
   OutputArgs output;

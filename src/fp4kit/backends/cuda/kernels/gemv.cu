@@ -69,10 +69,9 @@ struct VectorChunk {
         dot = __dp4a(int(doubled_positives(word >> (i % 2 * 16))), same[i], dot);
         dot = __dp4a(int(doubled_positives((word ^ kNibbleSigns) >> (i % 2 * 16))), negated[i], dot);
       }
-      float scale = block ? weight_scales.y * scales.y : weight_scales.x * scales.x;
-      if constexpr (kSame<Weight::Format, Mxfp4>) {
-        scale = min_or_nan(scale, 0x1.fffffep127f); // A zero sum stays zero under scales whose product overflows.
-      }
+      const float weight_scale = block ? weight_scales.y : weight_scales.x;
+      const float x_scale = block ? scales.y : scales.x;
+      const float scale = kSame<Weight::Format, Mxfp4> ? finite_product(weight_scale, x_scale) : weight_scale * x_scale;
       sum = fmaf(__int_as_float(dot) - kOrigin, scale, sum);
     }
     return sum;
@@ -177,8 +176,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemv(const
   if (has_result) {
     float sum = 0.0f;
     UNROLL
-    for (const float part : partial[threadIdx.x / kTeamRows][threadIdx.x % kTeamRows]) {
-      sum += part;
+    for (int warp = 0; warp < kTeamWarps; warp++) {
+      sum += partial[threadIdx.x / kTeamRows][threadIdx.x % kTeamRows][warp];
     }
     const float result = epilogue.resolve(params.output, 1.0f).apply(sum * token_scale);
     Out::store(params.output.out.at<Out::Storage>(batch, 0, result_row), result);

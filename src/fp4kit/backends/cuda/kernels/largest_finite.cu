@@ -15,7 +15,6 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads) largest_finite(const Params params) {
-  __shared__ u32 per_warp[kThreads / kWarpSize];
   const u32 blocks = params.blocks_per_matrix;
   const int batch = blockIdx.x / blocks;
   await_previous_kernel();
@@ -25,12 +24,13 @@ extern "C" __global__ void __launch_bounds__(kThreads) largest_finite(const Para
        index += blocks * kThreads) {
     const Floats x = X::floats(X::row(params.x, batch, index / X::kChunks).load(index % X::kChunks));
     UNROLL
-    for (const float value : x.value) {
+    for (int i = 0; i < kChunkSize; i++) {
+      const float value = x.value[i];
       largest = fmaxf(largest, fabsf(fmaf(value, 0.0f, value))); // Infinity becomes NaN, which fmaxf ignores.
     }
   }
-  const u32 bits = block_max(__float_as_uint(largest), per_warp);
+  largest = block_max<kThreads / kWarpSize>(largest);
   if (threadIdx.x == 0) {
-    atomicMax(params.largest + batch, bits);
+    atomicMax(params.largest + batch, __float_as_uint(largest));
   }
 }

@@ -49,6 +49,29 @@ template <int kWords> DEVICE void store_words(void *destination, const u32 *word
   }
 }
 
+// Stores kWords words of each lane of a warp, where neighbouring lanes' words are neighbours in memory. They pass
+// through shared memory, so that each instruction writes whole lines and not a half sector for each lane.
+template <int kWords> struct WarpStore {
+  static constexpr int kVectors = kWords / 4;
+  uint4 vectors[kWarpSize][kVectors + 1]; // The padding spreads a column over the banks.
+
+  // `destination(lane, vector)` is where that lane's vector goes, or null.
+  template <typename Destination> DEVICE void store(const u32 *words, Destination destination) {
+    store_words<kWords>(vectors[lane_index()], words);
+    __syncwarp();
+    UNROLL
+    for (int i = 0; i < kVectors; i++) {
+      const int lane = (i * kWarpSize + lane_index()) / kVectors;
+      const int vector = lane_index() % kVectors;
+      const uint4 value = vectors[lane][vector];
+      if (uint4 *to = destination(lane, vector)) {
+        *to = value;
+      }
+    }
+    __syncwarp();
+  }
+};
+
 // All writes go through L2, so this is safe even while an earlier kernel is still producing the bytes.
 DEVICE void prefetch_to_l2(const void *address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

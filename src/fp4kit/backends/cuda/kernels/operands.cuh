@@ -10,6 +10,11 @@ template <int kLength> struct RowOf {
   static constexpr int kSteps = ceil_div(kChunks, kStepChunks);
   static constexpr bool kEndsInHalfChunk = kLength % kChunkSize != 0; // An odd number of NVFP4 blocks.
 
+  // For a chunk of one of the row's steps.
+  DEVICE static bool has_chunk_in_step(int chunk) {
+    return kChunks % kStepChunks == 0 || chunk < kChunks;
+  }
+
   DEVICE static bool is_whole(int chunk) {
     return !kEndsInHalfChunk || chunk < kChunks - 1;
   }
@@ -71,13 +76,18 @@ struct Packed : RowOf<kLength> {
     return bytes;
   }
 
+  // `words` must hold zeros.
+  template <Reuse kReuse = Reuse::Often> DEVICE void load_codes(u32 *words, int chunk) const {
+    if (kTiled || Packed::is_whole(chunk)) {
+      load_bytes<kChunkBytes, Codes::kAlignment, Codes::kByteStride, kReuse>(words, codes_of(chunk));
+    } else {
+      load_bytes<kChunkBytes / 2, Codes::kAlignment, Codes::kByteStride>(words, codes_of(chunk));
+    }
+  }
+
   template <Reuse kReuse = Reuse::Often> DEVICE PackedChunk load(int chunk) const {
     PackedChunk loaded{};
-    if (kTiled || Packed::is_whole(chunk)) {
-      load_bytes<kChunkBytes, Codes::kAlignment, Codes::kByteStride, kReuse>(loaded.words, codes_of(chunk));
-    } else {
-      load_bytes<kChunkBytes / 2, Codes::kAlignment, Codes::kByteStride>(loaded.words, codes_of(chunk));
-    }
+    load_codes<kReuse>(loaded.words, chunk);
     loaded.scales = load_scales(chunk);
     return loaded;
   }

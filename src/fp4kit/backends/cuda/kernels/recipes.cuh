@@ -113,31 +113,32 @@ DEVICE void round_to_mxfp4(Pairs &x) {
   constexpr u32 kLargestValue = 0x7f40 * kBothHalves; // 6 * 2^125
   constexpr int kHeadroom = 16;                       // Binades that keep 96 t finite.
 
-  u32 largest_pairs[2] = {Bf16::abs(x.pair[0]), Bf16::abs(x.pair[1])};
+  u32 largest_pairs[2] = {x.pair[0], x.pair[1]};
   UNROLL
   for (int i = 2; i < kChunkPairs; i++) {
-    largest_pairs[i % 2] = Bf16::max_or_nan(largest_pairs[i % 2], Bf16::abs(x.pair[i]));
+    largest_pairs[i % 2] = Bf16::larger_magnitude(largest_pairs[i % 2], x.pair[i]);
   }
-  const float2 halves = Bf16::unpack(Bf16::max_or_nan(largest_pairs[0], largest_pairs[1]));
-  const float largest = max_or_nan(halves.x, halves.y);
-  int scale = mx_scale<Recipe::Even>(largest);
+  const float2 halves = Bf16::unpack(Bf16::larger_magnitude(largest_pairs[0], largest_pairs[1]));
+  const float largest = max_or_nan(fabsf(halves.x), fabsf(halves.y));
+  const int scale = mx_scale<Recipe::Even>(largest);
 
-  const bool huge = scale > kHighestMxScale - kHeadroom;
-  if (__builtin_expect(huge, false)) {
-    scale = min(scale, kHighestMxScale) - kHeadroom;
+  auto round_to_scale = [&x](int scale_byte) {
+    const u32 scale_pair = Bf16::broadcast(E8m0::to_float(scale_byte));
     UNROLL
-    for (u32 &pair : x.pair) {
-      pair = Bf16::max_or_nan(Bf16::min_or_nan(pair, kLargestValue), kLargestValue | kSigns);
+    for (int i = 0; i < kChunkPairs; i++) {
+      const u32 binade = Bf16::max_or_nan(x.pair[i] & kExponents, scale_pair);
+      x.pair[i] = Bf16::fma(binade, kNinetySix | kSigns, Bf16::fma(binade, kNinetySix, x.pair[i]));
+    }
+  };
+  if (__builtin_expect(scale <= kHighestMxScale - kHeadroom, true)) {
+    round_to_scale(max(scale, 0));
+  } else {
+    UNROLL
+    for (int i = 0; i < kChunkPairs; i++) {
+      x.pair[i] = Bf16::max_or_nan(Bf16::min_or_nan(x.pair[i], kLargestValue), kLargestValue | kSigns);
     }
     multiply_bf16(x, is_finite(largest) ? Bf16::power_of_two(-kHeadroom) : ~kSigns);
-  }
-  const u32 scale_pair = Bf16::broadcast(E8m0::to_float(max(scale, 0)));
-  UNROLL
-  for (u32 &pair : x.pair) {
-    const u32 binade = Bf16::max_or_nan(pair & kExponents, scale_pair);
-    pair = Bf16::fma(binade, kNinetySix | kSigns, Bf16::fma(binade, kNinetySix, pair));
-  }
-  if (__builtin_expect(huge, false)) {
+    round_to_scale(min(scale, kHighestMxScale) - kHeadroom);
     multiply_bf16(x, Bf16::power_of_two(kHeadroom));
   }
 }

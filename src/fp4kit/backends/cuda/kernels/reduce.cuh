@@ -2,15 +2,29 @@
 #pragma once
 #include "common.cuh"
 
-// Every thread gets the largest `value`. Each call site needs its own `per_warp` in shared memory.
-template <int kWarps> DEVICE u32 block_max(u32 value, u32 (&per_warp)[kWarps]) {
-  value = __reduce_max_sync(kAllLanes, value);
+// Leaves every thread with the largest of each of `values`. A kernel may call this once.
+template <int kWarps, int kCount> DEVICE void block_max(u32 (&values)[kCount]) {
+  UNROLL
+  for (int i = 0; i < kCount; i++) {
+    values[i] = __reduce_max_sync(kAllLanes, values[i]);
+  }
   if constexpr (kWarps > 1) {
-    if (lane_index() == 0) {
-      per_warp[threadIdx.x / kWarpSize] = value;
+    __shared__ u32 per_warp[kCount][kWarps];
+    UNROLL
+    for (int i = 0; i < kCount && lane_index() == 0; i++) {
+      per_warp[i][threadIdx.x / kWarpSize] = values[i];
     }
     __syncthreads();
-    value = __reduce_max_sync(kAllLanes, per_warp[lane_index() % kWarps]);
+    UNROLL
+    for (int i = 0; i < kCount; i++) {
+      values[i] = __reduce_max_sync(kAllLanes, per_warp[i][lane_index() % kWarps]);
+    }
   }
-  return value;
+}
+
+// Of non-negative floats, which order as their bits do, with NaN above all.
+template <int kWarps> DEVICE float block_max(float value) {
+  u32 bits[1] = {__float_as_uint(value)};
+  block_max<kWarps>(bits);
+  return __uint_as_float(bits[0]);
 }

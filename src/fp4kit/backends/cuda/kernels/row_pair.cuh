@@ -3,28 +3,20 @@
 #include "activations.cuh"
 #include "output.cuh"
 
+// What remains to be applied of a token's tensor scale, where there is one.
+DEVICE float token_factor(const OutputArgs &args, int batch, int token) {
+  return sum_part(*args.token_scale.at<float>(batch, min(token, int(args.tokens) - 1)));
+}
+
 template <typename Out> struct RowPair {
   const OutputArgs &args;
-  int batch;
   int row;
   RowEpilogue even;
   RowEpilogue odd;
 
-  DEVICE typename Out::Storage *destination(int token) const {
-    return args.out.at<typename Out::Storage>(batch, token, row);
-  }
-
-  // For sums that have their token's scale already.
-  DEVICE void store_at(typename Out::Storage *to, float2 sums, bool present = true) const {
+  // The sums must have their token's factor already.
+  DEVICE void store(typename Out::Storage *to, float2 sums, bool present) const {
     Out::store_pair(args, to, row, make_float2(even.apply(sums.x), odd.apply(sums.y)), present);
-  }
-
-  DEVICE void store(int token, float2 sums) const {
-    if (args.token_scale.data) {
-      const float factor = sum_part(*args.token_scale.at<float>(batch, token));
-      sums = make_float2(sums.x * factor, sums.y * factor);
-    }
-    store_at(destination(token), sums);
   }
 };
 
@@ -42,8 +34,8 @@ template <typename Out, typename Weight, typename Decode> struct PendingRowPair 
     }
   }
 
-  DEVICE RowPair<Out> resolve(const OutputArgs &args, int batch) const {
-    return {args, batch, row, epilogues[0].resolve(args, decoders[0].row_factor()),
+  DEVICE RowPair<Out> resolve(const OutputArgs &args) const {
+    return {args, row, epilogues[0].resolve(args, decoders[0].row_factor()),
             epilogues[1].resolve(args, decoders[1].row_factor())};
   }
 };

@@ -82,10 +82,6 @@ struct Lane {
     return (first_step + turn * kStepWarps) * kStepChunks + lane_in_quad();
   }
 
-  DEVICE static bool has_chunk(int chunk) {
-    return Weight::kChunks % kStepChunks == 0 || chunk < Weight::kChunks;
-  }
-
   DEVICE bool has_row(int r) const {
     return kWholeBlocks || r * kLaneRowSpacing < rows_left;
   }
@@ -95,7 +91,7 @@ struct Lane {
     for (int turn = 0; turn * kStepWarps < steps && has_turn(turn); turn++) {
       UNROLL
       for (int r = 0; r < kLaneRows; r++) {
-        if (has_chunk(chunk_of(turn)) && has_row(r)) {
+        if (Weight::has_chunk_in_step(chunk_of(turn)) && has_row(r)) {
           weight.below(r * kLaneRowSpacing).prefetch(chunk_of(turn));
         }
       }
@@ -108,7 +104,7 @@ struct Lane {
     }
     const int chunk = chunk_of(turn);
     step = {};
-    if (has_chunk(chunk)) {
+    if (Weight::has_chunk_in_step(chunk)) {
       UNROLL
       for (int r = 0; r < kLaneRows; r++) {
         if (has_row(r)) {
@@ -138,7 +134,8 @@ struct Lane {
         UNROLL
         for (int group = 0; group < kGroups; group++) {
           UNROLL
-          for (const Pairs &term : operands[group].term) {
+          for (int t = 0; t < kTerms; t++) {
+            const Pairs &term = operands[group].term[t];
             mma<Operand>(sums[tile][group], fragment, term.pair[i], term.pair[i + 1]);
           }
         }
@@ -157,32 +154,34 @@ struct Lane {
   }
 };
 
-// Adds up the warps' sums, and then the cluster's.
-DEVICE void finish(Shared &shared, const Work &work, const RowPair<Out> &rows) {
-  auto token = [](int index) { return int(threadIdx.x) / kRowPairs + index * kTokenLanes; };
+DEVICE int finishing_token(int index) {
+  return threadIdx.x / kRowPairs + index * kTokenLanes;
+}
+
+// Adds up the warps' sums, and then the cluster's. Few warps run this and nothing hides their latency, so it has no
+// branch for each token.
+DEVICE void finish(Shared &shared, const Work &work, const RowPair<Out> &rows, Out::Storage *destination) {
   float sums[2 * kThreadTokens] = {};
   UNROLL
-  for (int i = 0; i < kThreadTokens; i++) {
-    if (token(i) < work.tokens) {
-      UNROLL
-      for (int warp = 0; warp < kStepWarps; warp++) {
-        const float2 part = reinterpret_cast<const float2 *>(shared.partial[warp][token(i)])[threadIdx.x % kRowPairs];
-        sums[2 * i] += part.x;
-        sums[2 * i + 1] += part.y;
-      }
-    }
+  for (int i = 0; i < kThreadTokens * kStepWarps; i++) {
+    const float *partial = shared.partial[i / kThreadTokens][min(finishing_token(i % kThreadTokens), kTokens - 1)];
+    const float2 part = reinterpret_cast<const float2 *>(partial)[threadIdx.x % kRowPairs];
+    sums[i % kThreadTokens * 2] += part.x;
+    sums[i % kThreadTokens * 2 + 1] += part.y;
   }
   if constexpr (kSplit > 1) {
-    cluster_wait();
-    if (threadIdx.x < kFinishingThreads) {
-      shared.sum.exchange(sums, shared.received, work.rank, threadIdx.x);
+    shared.sum.exchange(sums, shared.received, work.rank, threadIdx.x);
+  }
+  if (rows.args.token_scale.data) {
+    UNROLL
+    for (int i = 0; i < 2 * kThreadTokens; i++) {
+      sums[i] *= token_factor(rows.args, work.batch, work.first_token + finishing_token(i / 2));
     }
   }
   UNROLL
   for (int i = 0; i < kThreadTokens; i++) {
-    if (token(i) < work.tokens && Sum::owner(i) == work.rank) {
-      rows.store(work.first_token + token(i), make_float2(sums[2 * i], sums[2 * i + 1]));
-    }
+    rows.store(destination + i * kTokenLanes * rows.args.out.row_stride, make_float2(sums[2 * i], sums[2 * i + 1]),
+               finishing_token(i) < work.tokens && Sum::owner(i) == work.rank);
   }
 }
 
@@ -205,6 +204,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
     lane.x[group].pin();
   }
   lane.weight.pin();
+  const int result_row = work.first_row + threadIdx.x % kRowPairs * 2;
+  Out::Storage *destination =
+      params.output.out.at<Out::Storage>(work.batch, work.first_token + finishing_token(0), result_row);
+  pin(destination);
 
   if (work.first_token == 0) {
     lane.prefetch(params.prefetch_steps);
@@ -231,7 +234,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
     lane.decoders[r] = {Weight::highest_scale(params.weight, work.batch, rows, row + r * kLaneRowSpacing)};
   }
   PendingRowPair<Out, Weight, Decode> results;
-  results.load(params.output, params.weight, work.batch, work.first_row + threadIdx.x % kRowPairs * 2);
+  results.load(params.output, params.weight, work.batch, result_row);
 
   ROLLED
   for (int first_turn = 0; first_turn < kTurns; first_turn += kDepth) {
@@ -247,5 +250,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
 
   lane.write_sums(shared->partial[step_warp], row_in_block);
   __syncthreads();
-  finish(*shared, work, results.resolve(params.output, work.batch));
+  if constexpr (kSplit > 1) {
+    cluster_wait();
+  }
+  if (threadIdx.x < kFinishingThreads) {
+    finish(*shared, work, results.resolve(params.output), destination);
+  }
 }

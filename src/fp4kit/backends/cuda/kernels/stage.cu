@@ -22,50 +22,67 @@ struct Params {
   i64 tokens;
 };
 
-// Calls body(chunk, raw) on this thread's chunks. The first is loaded already.
-template <typename Body> DEVICE void for_each_chunk(const X &x, const X::Raw &first, Body body) {
-  if (X::kChunks >= kThreads || threadIdx.x < X::kChunks) {
+// A thread's chunks of a token, as `convert` makes them. The first stays in registers. Lanes past the end of the row
+// repeat its last chunk, which changes no maximum.
+template <typename Convert> struct Chunks {
+  const X x;
+  const Convert convert;
+  const decltype(convert(X::Raw{})) first;
+
+  DEVICE Chunks(const X &x, const X::Raw &raw, Convert convert) : x(x), convert(convert), first(convert(raw)) {}
+
+  // Calls body(chunk, values), in whole warps.
+  template <typename Body> DEVICE void for_each(Body body) const {
     body(threadIdx.x, first);
-  }
-  if constexpr (X::kChunks > kThreads) {
-    ROLLED
-    for (int chunk = threadIdx.x + kThreads; chunk < X::kChunks; chunk += kThreads) {
-      body(chunk, x.load(chunk));
+    if constexpr (X::kChunks > kThreads) {
+      ROLLED
+      for (int chunk = threadIdx.x + kThreads; chunk - lane_index() < X::kChunks; chunk += kThreads) {
+        body(chunk, convert(x.load(min(chunk, X::kChunks - 1))));
+      }
     }
   }
+};
+
+DEVICE void store_chunk(const Params &params, i64 row, int chunk, const u32 *words) {
+  using Store = WarpStore<kChunkSize * sizeof(Operand::Storage) / sizeof(u32)>;
+  __shared__ Store warps[kWarps];
+  uint4 *vectors = reinterpret_cast<uint4 *>(params.staged) + row * X::kChunks * Store::kVectors;
+  warps[threadIdx.x / kWarpSize].store(words, [&](int lane, int vector) {
+    const int of_lane = chunk - lane_index() + lane;
+    return of_lane < X::kChunks ? vectors + of_lane * Store::kVectors + vector : nullptr;
+  });
 }
 
 template <typename Type> struct Staging {
   template <typename Source>
   DEVICE static void run(const Params &params, const Source &x, const X::Raw &first, int batch, int token) {
+    const Chunks chunks(x, first, [](const X::Raw &raw) { return raw; });
     float scale = scale_or_one(params.given_scale, batch, token);
     if constexpr (kRounding == Rounding::Fp8) {
-      scale = fp8_scale(largest_of_token(x, first));
+      scale = fp8_scale(largest_of_token<Source>(chunks));
     } else if constexpr (kRounding == Rounding::Nvfp4) {
       if (!params.given_scale.data) {
-        scale = nvfp4_tensor_scale(largest_of_token(x, first));
+        scale = nvfp4_tensor_scale(largest_of_token<Source>(chunks));
         if (threadIdx.x == 0) {
           params.token_factors[blockIdx.x] = scale;
         }
       }
     }
-    for_each_chunk(x, first, [&](int chunk, const X::Raw &raw) {
+    chunks.for_each([&](int chunk, const X::Raw &raw) {
       const Terms<kTerms> terms = to_operand<X, kRounding, kTerms, DecodedOrder<Nibbles>>(raw, scale);
       UNROLL
       for (int term = 0; term < kTerms; term++) {
-        const i64 row = (batch * kTerms + term) * params.tokens + token;
-        store_words<kChunkPairs>(params.staged + (row * X::kChunks + chunk) * sizeof(Pairs), terms.term[term].pair);
+        store_chunk(params, (batch * kTerms + term) * params.tokens + token, chunk, terms.term[term].pair);
       }
     });
   }
 
-  template <typename Source> DEVICE static float largest_of_token(const Source &x, const X::Raw &first) {
-    __shared__ u32 per_warp[kWarps];
+  template <typename Source, typename Raws> DEVICE static float largest_of_token(const Raws &chunks) {
     float largest = 0.0f;
-    for_each_chunk(x, first, [&](int, const typename Source::Raw &raw) {
+    chunks.for_each([&](int, const typename Source::Raw &raw) {
       largest = max_or_nan(largest, largest_magnitude<kChunkSize>(Source::floats(raw).value));
     });
-    return __uint_as_float(block_max(__float_as_uint(largest), per_warp));
+    return block_max<kWarps>(largest);
   }
 };
 
@@ -86,45 +103,40 @@ template <> struct Staging<E4m3> {
 
   template <typename Source>
   DEVICE static void run(const Params &params, const Source &x, const X::Raw &first, int batch, int token) {
-    __shared__ u32 per_warp[2][kWarps];
     const float scale = X::kPacked ? scale_or_one(params.given_scale, batch, token) : 1.0f;
-    u32 largest = 0;
-    u32 negated_least = 0; // Negated, so that 0 loses to every other value and a maximum finds the least.
-    for_each_chunk(x, first, [&](int, const X::Raw &raw) {
-      const u32 bits = __float_as_uint(largest_magnitude<kChunkSize>(values<Source>(raw, scale).value));
-      largest = max(largest, bits);
-      negated_least = max(negated_least, -bits);
+    const Chunks chunks(x, first, [scale](const X::Raw &raw) { return values<Source>(raw, scale); });
+    u32 extremes[2] = {}; // The second is negated, so that its maximum is the least chunk's that is not zero.
+    chunks.for_each([&](int, const Floats &floats) {
+      const u32 bits = __float_as_uint(largest_magnitude<kChunkSize>(floats.value));
+      extremes[0] = max(extremes[0], bits);
+      extremes[1] = max(extremes[1], -bits);
     });
-    const float token_factor = fp8_scale(__uint_as_float(block_max(largest, per_warp[0])));
-    bool wide = false;
-    if constexpr (kMustBeExact) {
-      const float least = __uint_as_float(-block_max(negated_least, per_warp[1]));
-      wide = least > 0.0f && least <= E2m1::kMax * E4m3::kMin * token_factor;
-    }
+    block_max<kWarps>(extremes);
+    const float token_factor = fp8_scale(__uint_as_float(extremes[0]));
+    const float least = __uint_as_float(-extremes[1]);
+    const bool wide = kMustBeExact && least > 0.0f && least <= E2m1::kMax * E4m3::kMin * token_factor;
     if (threadIdx.x == 0) {
       params.token_factors[blockIdx.x] = wide ? 0.0f : token_factor;
     }
 
-    for_each_chunk(x, first, [&](int chunk, const X::Raw &raw) {
-      const Floats floats = values<Source>(raw, scale);
+    chunks.for_each([&](int chunk, const Floats &floats) {
       const float factor = wide ? fp8_scale(largest_magnitude<kChunkSize>(floats.value)) : token_factor;
-      const i64 index = i64(blockIdx.x) * X::kChunks + chunk;
-      store_chunk(params.staged + index * kChunkSize, floats, invert_power(factor));
-      if constexpr (kMustBeExact) {
-        params.chunk_factors[index] = __float_as_uint(factor) >> 16;
+      store_as_bytes(params, chunk, floats, invert_power(factor));
+      if (chunk < X::kChunks) {
+        params.chunk_factors[i64(blockIdx.x) * X::kChunks + chunk] = __float_as_uint(factor) >> 16;
       }
     });
   }
 
   // Words 0 to 3 meet the low halves of the weight's four words, and 4 to 7 their high halves.
-  DEVICE static void store_chunk(u8 *destination, const Floats &floats, float multiplier) {
+  DEVICE static void store_as_bytes(const Params &params, int chunk, const Floats &floats, float multiplier) {
     u32 words[2 * kChunkWords];
     UNROLL
     for (int i = 0; i < 2 * kChunkWords; i++) {
       auto value = [&](int byte) { return floats.value[Nibbles::element(i % 4, i / 4 * 4 + byte)] * multiplier; };
       words[i] = E4m3::pack(value(0), value(1)) | E4m3::pack(value(2), value(3)) << 16;
     }
-    store_words<2 * kChunkWords>(destination, words);
+    store_chunk(params, blockIdx.x, chunk, words);
   }
 };
 

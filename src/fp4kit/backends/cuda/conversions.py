@@ -11,7 +11,6 @@ from fp4kit.backends.cuda.compiler import Source
 from fp4kit.backends.cuda.device_types import FLOAT_TYPES, operand_fields, operand_type, view_fields
 from fp4kit.backends.cuda.launch import CHUNK_SIZE, POINTER, Launch, ceil_div
 from fp4kit.backends.cuda.launcher import Launcher
-from fp4kit.backends.cuda.staging import LAB
 from fp4kit.backends.interface import Dense, Packed, Strides
 from fp4kit.backends.operands import describe_dense, describe_packed, row_scale_strides
 from fp4kit.formats.spec import NVFP4, Format
@@ -31,14 +30,14 @@ def _all_chunks(shape: Shape) -> int:
 
 def largest_finite_launch(x: Dense, shape: Shape, sms: int) -> Launch:
     batch, rows, k = shape
-    source = Source.of("largest_finite", x_operand=operand_type(x, k), threads=_THREADS, lab_trigger=LAB["trigger"])
+    source = Source.of("largest_finite", x_operand=operand_type(x, k), threads=_THREADS)
     blocks = min(ceil_div(_all_chunks((1, rows, k)), _THREADS), ceil_div(_REDUCING_BLOCKS_PER_SM * sms, batch))
     return Launch(source, (*operand_fields(x), POINTER, rows, blocks), batch * blocks, _THREADS)
 
 
 def quantize_launch(x: Dense, shape: Shape, recipe: str, scale_strides: Strides | None) -> Launch:
     _, rows, k = shape
-    source = Source.of("quantize", x_operand=operand_type(x, k), recipe=f"Recipe::{recipe.title()}", threads=_THREADS, lab_trigger=LAB["trigger"])
+    source = Source.of("quantize", x_operand=operand_type(x, k), recipe=f"Recipe::{recipe.title()}", threads=_THREADS)
     fields = (*operand_fields(x), POINTER, POINTER, *view_fields(scale_strides), POINTER, rows, _all_chunks(shape))
     return Launch(source, fields, ceil_div(_all_chunks(shape), _THREADS), _THREADS)
 
@@ -46,7 +45,7 @@ def quantize_launch(x: Dense, shape: Shape, recipe: str, scale_strides: Strides 
 def dequantize_launch(weight: Packed, shape: Shape, dtype: torch.dtype) -> Launch:
     _, rows, k = shape
     source = Source.of(
-        "dequantize", weight_operand=operand_type(weight, k), result_type=FLOAT_TYPES[dtype], threads=_THREADS, lab_trigger=LAB["trigger"]
+        "dequantize", weight_operand=operand_type(weight, k), result_type=FLOAT_TYPES[dtype], threads=_THREADS
     )
     fields = (*operand_fields(weight), *view_fields(weight.tensor_scale_strides), POINTER, rows, _all_chunks(shape))
     return Launch(source, fields, ceil_div(_all_chunks(shape), _THREADS), _THREADS)

@@ -44,4 +44,5 @@ class Launch:
     shared_bytes: int = 0
     cluster: int = 1
     overlaps: bool = True  # The kernel calls `await_previous_kernel`, so it may start early.
+    shares_sms: bool = False  # With a GEMM, whose blocks would otherwise avoid this kernel's SMs and crowd the rest.
     box: Box | None = None  # For a second argument, a tensor map.

@@ -43,13 +43,16 @@ def _on_device(index: int) -> Iterator[None]:
 
 
 @functools.cache
-def _function(source: Source, target: str, index: int, shared_bytes: int) -> Any:
-    image = build(source, target)
+def _function(source: Source, target: str, index: int, shared_bytes: int, shares_sms: bool) -> Any:
+    image, names = build(source, target), driver.CUfunction_attribute
     with _on_device(index):
         module = _checked(driver.cuModuleLoadData(image))
         function = _checked(driver.cuModuleGetFunction(module, source.name.encode()))
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+        _checked(
+            driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+        )
+        if shares_sms:
+            _checked(driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))
     return function
 
 
@@ -116,10 +119,7 @@ class Launcher:
     def __init__(self, launch: Launch, device: torch.device, chip: Chip | None = None) -> None:
         chip = chip or chip_of(device)
         self._index = torch.cuda.current_device() if device.index is None else device.index
-        self._function = _function(launch.source, chip.target, self._index, launch.shared_bytes)
-        from fp4kit.backends.cuda.staging import LAB
-        if launch.source.name == "stage":
-            driver.cuFuncSetAttribute(self._function, driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100 if LAB["carve"] else -1)
+        self._function = _function(launch.source, chip.target, self._index, launch.shared_bytes, launch.shares_sms)
         self._config = _configuration(launch, chip)
         self._stream = 0
         self._slots = [slot for slot, field in enumerate(launch.fields) if field is POINTER]

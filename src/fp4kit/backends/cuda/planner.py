@@ -1,10 +1,28 @@
+"""Choosing a plan: a pure function of the problem and the chip. Nothing is timed in a user's process."""
+
 from __future__ import annotations
-from fp4kit.backends.cuda.plans import *
-from fp4kit.backends.interface import *
-def choose_plan(p, chip):
-    if p.m <= 16:
-        if p.m == 1 and isinstance(p.x, Packed) and p.x.format == p.weight.format and p.weight.code_layout.key != "tiled" and p.x.code_layout.key != "tiled":
-            return GemvPlan(64, 2, 4)
-        return SkinnyPlan(2, (p.m + 7) // 8, 1, 4, 2 if p.k > 1024 else 1, 1, 1, p.activations in ("fp8", "nvfp4"))
-    fp8 = p.weight.scale_layout.spread <= 11 and (p.activations in ("fp8", "mxfp4")) and p.out.dtype == torch.bfloat16
-    return GemmPlan(FP8 if fp8 else exact_arithmetic(p), 2, 1, 64, 4, split=2 if p.k > 1024 and p.m < 100 else 1, sharing=2 if p.m > 200 else 1)
+
+import functools
+from dataclasses import replace
+
+from fp4kit.backends.cuda.candidates import candidates
+from fp4kit.backends.cuda.chip import Chip
+from fp4kit.backends.cuda.costs import cost
+from fp4kit.backends.cuda.plans import Plan
+from fp4kit.backends.interface import LinearProblem
+
+# A plan is chosen for the next of these, and serves every M up to it. That bounds the kernels that a weight needs.
+_PLANNED_TOKENS = (1, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
+
+
+def planned_tokens(m: int) -> int:
+    return next((tokens for tokens in _PLANNED_TOKENS if tokens >= m), _PLANNED_TOKENS[-1])
+
+
+def choose_plan(problem: LinearProblem, chip: Chip) -> Plan:
+    return _cheapest(replace(problem, m=planned_tokens(problem.m)), chip)
+
+
+@functools.lru_cache(4096)
+def _cheapest(problem: LinearProblem, chip: Chip) -> Plan:
+    return min(candidates(problem, chip), key=lambda plan: cost(problem, plan, chip))

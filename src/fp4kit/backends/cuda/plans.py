@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fp4kit.backends.cuda.chip import REGISTERS_PER_SM, THREADS_PER_SM
 from fp4kit.backends.cuda.device_types import scale_spread
 from fp4kit.backends.cuda.launch import PANEL_ROWS, STEP_SIZE, TILE_ROWS, TOKEN_GROUP, WARP_SIZE, ceil_div
 from fp4kit.backends.interface import Dense, LinearProblem
@@ -14,6 +15,7 @@ from fp4kit.formats.spec import NVFP4
 
 WARPGROUP_SIZE = 4 * WARP_SIZE
 _BARRIER_BYTES = 8
+_MOST_SUM_REGISTERS = 192
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,16 @@ def exact_arithmetic(problem: LinearProblem) -> Arithmetic:
     return Arithmetic(torch.bfloat16, terms=2)
 
 
+def _granted(registers: int) -> int:
+    return min(registers // 8 * 8, 248)
+
+
+def _blocks_that_fit(threads: int, registers: int) -> int:
+    """Each of an SM's four schedulers has a quarter of the registers."""
+    warps = REGISTERS_PER_SM // 4 // WARP_SIZE // registers * 4
+    return min(warps * WARP_SIZE, THREADS_PER_SM) // threads
+
+
 def _inbox_bytes(threads: int, units: int, width: int, split: int) -> int:
     """The size of split_sum.cuh's SplitSum."""
     return max((split - 1) * ceil_div(units, split) * threads, 1) * width * torch.float32.itemsize
@@ -47,11 +59,19 @@ class GemvPlan:
     lanes: int
     teams: int
     team_rows: int
-    depth: int = 1
 
     @property
     def rows(self) -> int:
         return self.teams * self.team_rows
+
+    @property
+    def threads(self) -> int:
+        return self.teams * self.lanes
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """Told to the compiler, which would otherwise delay loads to save registers."""
+        return _blocks_that_fit(self.threads, 48 + 6 * self.team_rows)
 
 
 @dataclass(frozen=True)
@@ -62,7 +82,7 @@ class SkinnyPlan:
     step_warps: int
     split: int
     depth: int
-    blocks_per_sm: int
+    registers: int  # What a thread needs, so as not to spill.
     staged: bool = False  # A kernel of its own rounds the activations first.
 
     @property
@@ -78,6 +98,10 @@ class SkinnyPlan:
         return self.row_warps * self.step_warps * WARP_SIZE
 
     @property
+    def blocks_per_sm(self) -> int:
+        return _blocks_that_fit(self.threads, self.registers)
+
+    @property
     def shared_bytes(self) -> int:
         partial_sums = self.step_warps * self.tokens * (self.rows + 4) * torch.float32.itemsize
         token_lanes = min(2 * self.threads // self.rows, self.tokens)
@@ -88,31 +112,69 @@ class SkinnyPlan:
 @dataclass(frozen=True)
 class GemmPlan:
     arithmetic: Arithmetic
-    consumers: int
-    own_panels: int
+    step_scales: int  # Scale bytes in one step of a row.
+    gathers: bool  # The weight is not prepared.
+    panels: int
+    teams: int
     tokens: int
-    stages: int
     split: int = 1
     sharing: int = 1
     blocks_per_sm: int = 1
-    batch_chunks: int = 1
+    stages: int = 0
 
     @property
     def rows(self) -> int:
-        return self.consumers * self.own_panels * PANEL_ROWS
+        return self.panels * PANEL_ROWS
+
+    @property
+    def consumers(self) -> int:
+        return self.teams * self.panels
 
     @property
     def threads(self) -> int:
         return (self.consumers + 1) * WARPGROUP_SIZE
 
-    def stage_bytes(self, block: int) -> int:
-        """For a weight with scale blocks of that size."""
-        activations = self.arithmetic.terms * self.tokens * STEP_SIZE * self.arithmetic.dtype.itemsize
-        return activations + self.rows * (STEP_SIZE // 2 + STEP_SIZE // block)
+    @property
+    def launch_registers(self) -> int:
+        return _granted(REGISTERS_PER_SM // (self.blocks_per_sm * self.threads))
 
-    def shared_bytes(self, block: int) -> int:
-        sums = _inbox_bytes(self.consumers * WARPGROUP_SIZE, self.own_panels * self.tokens // TOKEN_GROUP, 4, self.split)
-        return max(self.stages * self.stage_bytes(block), sums) + (2 * self.stages + 2) * _BARRIER_BYTES
+    @property
+    def producer_registers(self) -> int:
+        return 56 if self.gathers else 40
+
+    @property
+    def consumer_registers(self) -> int:
+        return _granted((self.launch_registers * (self.consumers + 1) - self.producer_registers) // self.consumers)
+
+    @property
+    def shared_totals(self) -> int:
+        """FP8 keeps every sum twice. This many of each thread's second copies do not fit in its registers."""
+        if self.arithmetic != FP8 or self.tokens <= _MOST_SUM_REGISTERS:
+            return 0
+        return self.tokens - _MOST_SUM_REGISTERS + 16
+
+    @property
+    def spare_registers(self) -> int:
+        """What a consumer has besides its sums."""
+        sums = self.tokens - self.shared_totals if self.arithmetic == FP8 else self.tokens // 2
+        return self.consumer_registers - sums
+
+    @property
+    def batch_chunks(self) -> int:
+        return 2 if self.spare_registers >= (48 if self.arithmetic == FP8 else 80) and self.tokens <= 192 else 1
+
+    @property
+    def stage_bytes(self) -> int:
+        activations = self.arithmetic.terms * self.tokens * STEP_SIZE * self.arithmetic.dtype.itemsize
+        return activations + self.rows * (STEP_SIZE // 2 + self.step_scales)
+
+    @property
+    def shared_bytes(self) -> int:
+        threads = self.panels * WARPGROUP_SIZE
+        inbox = self.teams * _inbox_bytes(threads, self.tokens // TOKEN_GROUP, 4, self.split * self.teams)
+        totals = max(self.shared_totals * threads, 4) * torch.float32.itemsize
+        barriers = (2 * self.stages + self.teams + 1) * _BARRIER_BYTES
+        return max(self.stages * self.stage_bytes, inbox) + totals + barriers
 
 
 Plan = GemvPlan | SkinnyPlan | GemmPlan

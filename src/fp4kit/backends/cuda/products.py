@@ -17,11 +17,15 @@ from fp4kit.backends.cuda.device_types import (
 )
 from fp4kit.backends.cuda.launch import CHUNK_SIZE, PANEL_ROWS, POINTER, STEP_SIZE, Box, Fields, Launch, ceil_div
 from fp4kit.backends.cuda.plans import GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
-from fp4kit.backends.cuda.staging import LAB, Staging, given_scale_strides, rounding
+from fp4kit.backends.cuda.staging import Staging, given_scale_strides, rounding
 from fp4kit.backends.interface import Dense, LinearProblem
 
 _WGMMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 _WGMMA_BYTES = 32
+# What memory delivers between two kernels. More is evicted, or delays the kernel that is still running.
+_PREFETCH_BYTES = 3 << 20
+# The longest runs of the FP8 tensor cores that keep the contract when all products have one sign, by activations.
+_PROMOTION_STEPS = {"fp8": 5, "mxfp4": 8}
 
 
 def copy_engine_can_read(problem: LinearProblem) -> bool:
@@ -57,7 +61,7 @@ def product_launch(problem: LinearProblem, plan: Plan, chip: Chip) -> Launch:
 def _prefetch_steps(problem: LinearProblem, rows: int, split: int, resident_blocks: int) -> int:
     """How much of its K each block fetches into L2 before it starts."""
     rows_in_flight = min(problem.batch * problem.n * split, resident_blocks * rows)
-    return min(LAB["prefetch"] // (rows_in_flight * STEP_SIZE // 2), ceil_div(problem.k, STEP_SIZE))
+    return min(_PREFETCH_BYTES // (rows_in_flight * STEP_SIZE // 2), ceil_div(problem.k, STEP_SIZE))
 
 
 def _gemv(problem: LinearProblem, plan: GemvPlan, fields: Fields) -> Launch:
@@ -69,15 +73,12 @@ def _gemv(problem: LinearProblem, plan: GemvPlan, fields: Fields) -> Launch:
         lanes=plan.lanes,
         teams=plan.teams,
         team_rows=plan.team_rows,
-        depth=plan.depth,
-        blocks_per_sm=max(1, min(32, 65536 // (plan.lanes * plan.teams * (40 + plan.depth * (5 * plan.team_rows + 5) + plan.team_rows)))),
+        blocks_per_sm=plan.blocks_per_sm,
         whole_blocks=problem.n % plan.rows == 0,
-        lab_trigger=LAB["trigger"],
-        lab_load=LAB["load"],
     )
-    prefetching_blocks = LAB["prefetch"] // (plan.rows * plan.lanes * 16)
+    prefetching_blocks = _PREFETCH_BYTES // (plan.rows * plan.lanes * 16)
     fields = (*fields, *operand_fields(problem.x), prefetching_blocks)
-    return Launch(source, fields, problem.batch * ceil_div(problem.n, plan.rows), plan.lanes * plan.teams)
+    return Launch(source, fields, problem.batch * ceil_div(problem.n, plan.rows), plan.threads)
 
 
 def _skinny(problem: LinearProblem, plan: SkinnyPlan, fields: Fields, staging: Staging | None, chip: Chip) -> Launch:
@@ -101,8 +102,6 @@ def _skinny(problem: LinearProblem, plan: SkinnyPlan, fields: Fields, staging: S
         whole_blocks=stored_rows % plan.rows == 0,
         blocks_per_sm=plan.blocks_per_sm,
         shared_bytes=plan.shared_bytes,
-        lab_trigger=LAB["trigger"],
-        lab_load=LAB["load"],
     )
     blocks = problem.batch * ceil_div(problem.n, plan.rows) * ceil_div(problem.m, plan.tokens) * plan.split
     prefetch = _prefetch_steps(problem, plan.rows, plan.split, blocks)
@@ -113,8 +112,12 @@ def _wgmma_instruction(plan: GemmPlan) -> str:
     dtype, count = plan.arithmetic.dtype, plan.tokens // 2
     sums, weights = (", ".join(f"%{i}" for i in numbers) for numbers in (range(count), range(count, count + 4)))
     shape, name = f"m64n{plan.tokens}k{_WGMMA_BYTES // dtype.itemsize}", _WGMMA_TYPES[dtype]
-    modifiers = "1, 1, 1" if dtype.itemsize == 1 else "1, 1, 1, 0"  # Accumulate, negate neither side, no transpose.
-    return f'"wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{name} {{{sums}}}, {{{weights}}}, %{count + 4}, {modifiers};"'
+    modifiers = "1, 1" if dtype.itemsize == 1 else "1, 1, 0"  # Negate neither side, and do not transpose.
+    return (
+        f'"{{ .reg .pred accumulate; setp.ne.u32 accumulate, %{count + 5}, 0; '
+        f"wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{name} "
+        f'{{{sums}}}, {{{weights}}}, %{count + 4}, accumulate, {modifiers}; }}"'
+    )
 
 
 def _activation_box(problem: LinearProblem, plan: GemmPlan, staging: Staging | None) -> Box:
@@ -128,34 +131,35 @@ def _activation_box(problem: LinearProblem, plan: GemmPlan, staging: Staging | N
 
 
 def _gemm(problem: LinearProblem, plan: GemmPlan, fields: Fields, staging: Staging | None, chip: Chip) -> Launch:
-    shared_bytes = plan.shared_bytes(problem.weight.format.block)
+    shared_bytes = plan.shared_bytes
     source = Source.of(
         "gemm",
         weight_operand=operand_type(problem.weight, problem.k),
         operand_type=FLOAT_TYPES[plan.arithmetic.dtype],
         output=output_type(problem),
         terms=plan.arithmetic.terms,
-        consumers=plan.consumers,
-        own_panels=plan.own_panels,
+        teams=plan.teams,
+        panels=plan.panels,
         tokens=plan.tokens,
+        shared_totals=plan.shared_totals,
         stages=plan.stages,
         split=plan.split,
         sharing=plan.sharing,
         whole_blocks=problem.n % (plan.rows * plan.sharing) == 0,
         batch_chunks=plan.batch_chunks,
         blocks_per_sm=plan.blocks_per_sm,
-        producer_registers=40 if is_tiled(problem.weight) else 56,
+        launch_registers=plan.launch_registers,
+        producer_registers=plan.producer_registers,
+        consumer_registers=plan.consumer_registers,
         shared_bytes=shared_bytes,
         wgmma_instruction=_wgmma_instruction(plan),
-        lab_trigger=LAB["trigger"],
-        lab_load=LAB["load"],
-        promotion_steps=LAB["promote"] or (4 if problem.activations == "fp8" else 8),
+        promotion_steps=_PROMOTION_STEPS["fp8" if problem.activations == "fp8" else "mxfp4"],
         **{"wgmma_sums(d)": ", ".join(f'"+f"(D[{i}])' for i in range(plan.tokens // 2))},
     )
     works = problem.batch * ceil_div(problem.n, plan.rows * plan.sharing) * ceil_div(problem.m, plan.tokens)
     works *= plan.split
     slots = chip.sms * plan.blocks_per_sm // plan.sharing
-    blocks = works if plan.split > 1 else min(works, slots) * plan.sharing
+    blocks = works if plan.split * plan.teams > 1 else min(works, slots) * plan.sharing
     fields = (*fields, POINTER, POINTER, works, _prefetch_steps(problem, plan.rows, plan.split, blocks))
     box = _activation_box(problem, plan, staging)
     return Launch(source, fields, blocks, plan.threads, shared_bytes, plan.split * plan.sharing, box=box)

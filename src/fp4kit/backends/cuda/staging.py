@@ -52,7 +52,9 @@ class Staging:
 
     @property
     def scratch_bytes(self) -> int:
-        return self.chunk_factors_offset + (2 * (self._tokens + _SPARE_TOKENS) * (self.chunks + 1) if self.arithmetic == FP8 else 0)
+        return self.chunk_factors_offset + (
+            2 * (self._tokens + _SPARE_TOKENS) * (self.chunks + 1) if self.arithmetic == FP8 else 0
+        )
 
     @property
     def finds_token_scales(self) -> bool:
@@ -76,10 +78,6 @@ class Staging:
             rounding=rounding(problem),
             terms=self.arithmetic.terms,
             threads=threads,
-            lab_trigger=LAB["stage_trigger"],
         )
         x_fields = (*operand_fields(problem.x), *view_fields(given_scale_strides(problem)))
-        return Launch(source, (*x_fields, POINTER, POINTER, POINTER, problem.m), self._tokens, threads)
-
-
-LAB = {"trigger": 1, "stage_trigger": 0, "carve": 0, "prefetch": 3 << 20, "promote": 0, "load": '".L1::no_allocate.L2::256B"'}
+        return Launch(source, (*x_fields, POINTER, POINTER, POINTER, problem.m), self._tokens, threads, shares_sms=True)

@@ -18,7 +18,7 @@ DEVICE float sum_part(float tensor_scale) {
 }
 
 template <typename Format, typename Nibbles, typename Order>
-DEVICE Pairs decode_activations(const PackedChunk &chunk, float factor) {
+DEVICE Pairs decode_activations(const PackedChunk& chunk, float factor) {
   const Decoder<Format, Bf16, false> decoder{};
   Pairs pairs = decoder.template decode<Nibbles>(chunk);
   multiply_bf16(pairs, Bf16::broadcast(decoder.row_factor() * factor));
@@ -27,7 +27,8 @@ DEVICE Pairs decode_activations(const PackedChunk &chunk, float factor) {
 
 // Rounded or packed activations as bf16, which holds them exactly. `scale` is the token's tensor scale, or its
 // fp8_scale.
-template <typename X, Rounding kRounding, typename Order> DEVICE Pairs rounded(const typename X::Raw &raw, float scale) {
+template <typename X, Rounding kRounding, typename Order>
+DEVICE Pairs rounded(const typename X::Raw& raw, float scale) {
   if constexpr (X::kPacked) {
     return decode_activations<typename X::Format, typename X::Nibbles, Order>(raw, operand_part(scale));
   } else if constexpr (kRounding == Rounding::Nvfp4) {
@@ -52,12 +53,13 @@ template <typename X, Rounding kRounding, typename Order> DEVICE Pairs rounded(c
 }
 
 // The operand is a sum of kTerms matrices. Two bf16 terms hold an fp16 exactly, and an fp32 to 2^-16.
-template <int kTerms> struct Terms {
+template <int kTerms>
+struct Terms {
   Pairs term[kTerms];
 };
 
 template <typename X, Rounding kRounding, int kTerms, typename Order>
-DEVICE Terms<kTerms> to_operand(const typename X::Raw &raw, float scale) {
+DEVICE Terms<kTerms> to_operand(const typename X::Raw& raw, float scale) {
   if constexpr (X::kPacked || kRounding != Rounding::None) {
     return {rounded<X, kRounding, Order>(raw, scale)};
   } else if constexpr (kTerms == 1) {

@@ -51,10 +51,11 @@ struct Barrier {
   }
 
   DEVICE void wait(u32 parity) {
-    asm volatile("{ .reg .pred done;\n"
-                 "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-                 "@!done bra retry; }" ::"r"(address()),
-                 "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
   }
 };

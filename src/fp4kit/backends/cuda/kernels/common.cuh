@@ -8,13 +8,10 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll") // Has no effect on a range-for, whose array may then end up in local memory.
+#define UNROLL _Pragma("unroll")  // Has no effect on a range-for, whose array may then end up in local memory.
 #define ROLLED _Pragma("unroll 1")
 #define IF_PRESENT(instruction) "{ .reg .pred present; setp.ne.u32 present, %0, 0; @present " instruction " }"
 
-#ifndef LAB_LOAD
-#define LAB_LOAD ".L1::no_allocate.L2::256B"
-#endif
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
@@ -32,10 +29,12 @@ constexpr int kStepChunks = 4;
 constexpr int kStepSize = kStepChunks * kChunkSize;
 constexpr int kTileRows = 16;
 constexpr int kPanelRows = 64;
-constexpr int kTokenGroup = 8; // The width of an accumulator fragment.
+constexpr int kTokenGroup = 8;  // The width of an accumulator fragment.
 
-template <typename A, typename B> constexpr bool kSame = false;
-template <typename A> constexpr bool kSame<A, A> = true;
+template <typename A, typename B>
+constexpr bool kSame = false;
+template <typename A>
+constexpr bool kSame<A, A> = true;
 
 DEVICE constexpr int ceil_div(int a, int b) {
   return (a + b - 1) / b;
@@ -76,19 +75,21 @@ DEVICE u32 byte_of(u32 word, int index) {
 
 // Makes the compiler have a value ready at this point, and use it only afterwards. That keeps address arithmetic ahead
 // of a wait, and other instructions away from the registers of a wgmma that is still running.
-DEVICE void pin(float &value) {
+DEVICE void pin(float& value) {
   asm volatile("" : "+f"(value)::"memory");
 }
 
-DEVICE void pin(u32 &value) {
+DEVICE void pin(u32& value) {
   asm volatile("" : "+r"(value)::"memory");
 }
 
-template <typename T> DEVICE void pin(T *&pointer) {
+template <typename T>
+DEVICE void pin(T*& pointer) {
   asm volatile("" : "+l"(pointer)::"memory");
 }
 
-template <typename T, int kCount> DEVICE void pin(T (&values)[kCount]) {
+template <typename T, int kCount>
+DEVICE void pin(T (&values)[kCount]) {
   UNROLL
   for (int i = 0; i < kCount; i++) {
     pin(values[i]);
@@ -97,36 +98,33 @@ template <typename T, int kCount> DEVICE void pin(T (&values)[kCount]) {
 
 // A strided [batch, row, column] array. Strides count elements, and `data` is null for an absent operand.
 struct View {
-  void *data;
+  void* data;
   i64 batch_stride;
   i64 row_stride;
   i64 column_stride;
 
-  template <typename T> DEVICE T *at(int batch, i64 row, i64 column = 0) const {
-    return static_cast<T *>(data) + batch * batch_stride + row * row_stride + column * column_stride;
+  template <typename T>
+  DEVICE T* at(int batch, i64 row, i64 column = 0) const {
+    return static_cast<T*>(data) + batch * batch_stride + row * row_stride + column * column_stride;
   }
 };
 
-DEVICE float scale_or_one(const View &scales, int batch, int row) {
+DEVICE float scale_or_one(const View& scales, int batch, int row) {
   return scales.data ? *scales.at<float>(batch, row) : 1.0f;
 }
 
-// Dependent launch. Every kernel starts while its predecessor in the stream may still run, and must not touch
-// global memory, other than to prefetch it into L2, until this returns.
-DEVICE void await_previous_kernel() {
+// Dependent launch (sm_90 and later). Every kernel starts while its predecessor in the stream may still run.
+DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
-#if LAB_TRIGGER == 0
   asm volatile("griddepcontrol.launch_dependents;");
-#endif
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#if LAB_TRIGGER == 1
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
 #endif
 }
 
-DEVICE void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900 && LAB_TRIGGER == 2
-  asm volatile("griddepcontrol.launch_dependents;");
+// Until this returns a kernel must not touch global memory, other than to prefetch it into L2. Admitting the next one
+// any sooner would let a whole queue of kernels settle unevenly on the SMs.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+  admit_next_kernel();
 }

@@ -19,22 +19,25 @@ struct alignas(64) TensorMap {
 
   // Copies the box at a coordinate, with zeros for what lies outside the tensor, to the first kBlocks blocks of the
   // cluster.
-  template <int kBlocks> DEVICE void copy_box(void *destination, int column, int row, int matrix, Barrier &done) const {
+  template <int kBlocks>
+  DEVICE void copy_box(void* destination, int column, int row, int matrix, Barrier& done) const {
     if constexpr (kBlocks == 1) {
-      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                   " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(destination)),
-                   "l"(this), "r"(column), "r"(row), "r"(matrix), "r"(done.address())
-                   : "memory");
+      asm volatile(
+          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(destination)),
+          "l"(this), "r"(column), "r"(row), "r"(matrix), "r"(done.address())
+          : "memory");
     } else {
-      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                   " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(destination)),
-                   "l"(this), "r"(column), "r"(row), "r"(matrix), "r"(done.address()), "h"(u16((1 << kBlocks) - 1))
-                   : "memory");
+      asm volatile(
+          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+          " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(destination)),
+          "l"(this), "r"(column), "r"(row), "r"(matrix), "r"(done.address()), "h"(u16((1 << kBlocks) - 1))
+          : "memory");
     }
   }
 };
 
-DEVICE void copy_bulk(void *destination, const void *source, int bytes, Barrier &done) {
+DEVICE void copy_bulk(void* destination, const void* source, int bytes, Barrier& done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(destination)),
                "l"(source), "r"(bytes), "r"(done.address())
@@ -42,7 +45,7 @@ DEVICE void copy_bulk(void *destination, const void *source, int bytes, Barrier 
 }
 
 // 16 bytes, or 16 zeros unless `present`. See Barrier::include_async_copies.
-DEVICE void copy_async(void *destination, const void *source, bool present) {
+DEVICE void copy_async(void* destination, const void* source, bool present) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(destination)), "l"(source),
                "r"(present ? 16 : 0)
                : "memory");

@@ -12,13 +12,14 @@ struct Multipliers {
 };
 
 // kNarrow is what prepare() found: no scale byte above 128, and each row's scales within 24 binades of its highest.
-template <typename Format, typename Operand, bool kNarrow> struct Decoder {
+template <typename Format, typename Operand, bool kNarrow>
+struct Decoder {
   static constexpr bool kMx = kSame<Format, Mxfp4>;
   static constexpr bool kBf16 = kSame<Operand, Bf16>;
   static constexpr bool kRebased = kMx && !kBf16;
   static_assert(kNarrow || !kRebased, "fp16 cannot hold every MXFP4 scale");
 
-  int highest_scale; // Of the row. Used only if kRebased.
+  int highest_scale;  // Of the row. Used only if kRebased.
 
   DEVICE float row_factor() const {
     if constexpr (kRebased) {
@@ -42,7 +43,8 @@ template <typename Format, typename Operand, bool kNarrow> struct Decoder {
   }
 
   // Pair j of word `word_index` of a chunk.
-  template <typename Nibbles> DEVICE static u32 pair(u32 word, int word_index, int j, Multipliers multipliers) {
+  template <typename Nibbles>
+  DEVICE static u32 pair(u32 word, int word_index, int j, Multipliers multipliers) {
     const bool first = Nibbles::element(word_index, j) < Format::kBlockSize;
     u32 values = E2m1::widen<Operand>(word, j);
     if constexpr (kMx && !kNarrow) {
@@ -52,7 +54,8 @@ template <typename Format, typename Operand, bool kNarrow> struct Decoder {
   }
 
   // A whole chunk, in DecodedOrder<Nibbles>.
-  template <typename Nibbles> DEVICE Pairs decode(const PackedChunk &chunk) const {
+  template <typename Nibbles>
+  DEVICE Pairs decode(const PackedChunk& chunk) const {
     const Multipliers scales = multipliers(chunk.scales);
     Pairs pairs;
     UNROLL
@@ -62,7 +65,7 @@ template <typename Format, typename Operand, bool kNarrow> struct Decoder {
     return pairs;
   }
 
-private:
+ private:
   DEVICE u32 mx_multiplier(u32 byte) const {
     constexpr u32 kExponentUnit = kBothHalves << Operand::kMantissaBits;
     if constexpr (kRebased) {
@@ -73,7 +76,7 @@ private:
       return (byte + 126) * kExponentUnit;
     } else {
       const u32 scale = byte * kExponentUnit;
-      return Bf16::fma(scale, 0, scale); // Byte 255 has become infinity, and this makes it NaN.
+      return Bf16::fma(scale, 0, scale);  // Byte 255 has become infinity, and this makes it NaN.
     }
   }
 };

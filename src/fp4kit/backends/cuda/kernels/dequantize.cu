@@ -12,12 +12,12 @@ using Store = WarpStore<kChunkSize * sizeof(Result::Storage) / sizeof(u32)>;
 struct Params {
   PackedArgs weight;
   View tensor_scale;
-  Result::Storage *out;
+  Result::Storage* out;
   i64 rows;
   i64 all_chunks;
 };
 
-DEVICE Floats decode(const PackedChunk &chunk, float tensor_scale) {
+DEVICE Floats decode(const PackedChunk& chunk, float tensor_scale) {
   const float2 scales = Weight::Format::unpack_scales(chunk.scales);
   Floats decoded;
   UNROLL
@@ -30,15 +30,17 @@ DEVICE Floats decode(const PackedChunk &chunk, float tensor_scale) {
       const float code = half ? codes.y : codes.x;
       const float scale = element < Nvfp4::kBlockSize ? scales.x : scales.y;
       // The order of rounding is the reference's.
-      decoded.value[element] = kSame<Weight::Format, Mxfp4> ? code * scale * tensor_scale : code * (scale * tensor_scale);
+      decoded.value[element] =
+          kSame<Weight::Format, Mxfp4> ? code * scale * tensor_scale : code * (scale * tensor_scale);
     }
   }
   return decoded;
 }
 
-template <typename Type, typename Destination> DEVICE void store(Store &warp, const Floats &values, Destination to) {
+template <typename Type, typename Destination>
+DEVICE void store(Store& warp, const Floats& values, Destination to) {
   if constexpr (kSame<Type, Fp32>) {
-    warp.store(reinterpret_cast<const u32 *>(values.value), to);
+    warp.store(reinterpret_cast<const u32*>(values.value), to);
   } else {
     warp.store(to_pairs<Type>(values).pair, to);
   }
@@ -58,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) dequantize(const Params p
     const u64 of_lane = warp_first + lane;
     const int chunk = of_lane % Weight::kChunks;
     const bool present = of_lane < params.all_chunks && (vector < Store::kVectors / 2 || Weight::is_whole(chunk));
-    Result::Storage *out = params.out + of_lane / Weight::kChunks * Weight::kSize + chunk * kChunkSize;
-    return present ? reinterpret_cast<uint4 *>(out) + vector : nullptr;
+    Result::Storage* out = params.out + of_lane / Weight::kChunks * Weight::kSize + chunk * kChunkSize;
+    return present ? reinterpret_cast<uint4*>(out) + vector : nullptr;
   });
 }

@@ -159,7 +159,7 @@ struct E4m3 {
 #else
     const u32 spread = permute(bytes, 0, 0x1404);
     const u32 magnitude = (spread & 0x7f007f00) >> 1;
-    const u32 nan = (magnitude + 0x00800080) & 0x40004000; // Carries into the top exponent bit only from 0x7f.
+    const u32 nan = (magnitude + 0x00800080) & 0x40004000;  // Carries into the top exponent bit only from 0x7f.
     return Fp16::multiply(magnitude | nan | (spread & 0x80008000), Fp16::power_of_two(8));
 #endif
   }
@@ -173,9 +173,9 @@ struct E8m0 {
   static constexpr u32 kNan = 0xff;
 
   DEVICE static float to_float(u32 byte) {
-    constexpr u32 kSmallest = 0x00400000; // Byte 0 is the subnormal 2^-127.
+    constexpr u32 kSmallest = 0x00400000;  // Byte 0 is the subnormal 2^-127.
     const float scale = __uint_as_float(max(byte << 23, kSmallest));
-    return fmaf(scale, 0.0f, scale); // Byte 255 has become infinity, and this makes it NaN.
+    return fmaf(scale, 0.0f, scale);  // Byte 255 has become infinity, and this makes it NaN.
   }
 };
 
@@ -188,7 +188,8 @@ struct Floats {
   float value[kChunkSize];
 };
 
-template <typename Type> DEVICE Floats to_floats(const Pairs &pairs) {
+template <typename Type>
+DEVICE Floats to_floats(const Pairs& pairs) {
   Floats floats;
   UNROLL
   for (int i = 0; i < kChunkPairs; i++) {
@@ -199,7 +200,8 @@ template <typename Type> DEVICE Floats to_floats(const Pairs &pairs) {
   return floats;
 }
 
-template <typename Type> DEVICE Pairs to_pairs(const Floats &floats) {
+template <typename Type>
+DEVICE Pairs to_pairs(const Floats& floats) {
   Pairs pairs;
   UNROLL
   for (int i = 0; i < kChunkPairs; i++) {
@@ -208,7 +210,7 @@ template <typename Type> DEVICE Pairs to_pairs(const Floats &floats) {
   return pairs;
 }
 
-DEVICE void multiply_bf16(Pairs &pairs, u32 factor) {
+DEVICE void multiply_bf16(Pairs& pairs, u32 factor) {
   UNROLL
   for (int i = 0; i < kChunkPairs; i++) {
     pairs.pair[i] = Bf16::multiply(pairs.pair[i], factor);
@@ -216,7 +218,8 @@ DEVICE void multiply_bf16(Pairs &pairs, u32 factor) {
 }
 
 // The largest magnitude, or NaN if there is one.
-template <int kCount> DEVICE float largest_magnitude(const float *values) {
+template <int kCount>
+DEVICE float largest_magnitude(const float* values) {
   if constexpr (kCount == 1) {
     return fabsf(*values);
   } else {

@@ -23,7 +23,7 @@ struct Nvfp4 {
 
 struct PackedChunk {
   u32 words[kChunkWords];
-  u32 scales; // One byte for each block.
+  u32 scales;  // One byte for each block.
 };
 
 struct E2m1 {
@@ -33,7 +33,7 @@ struct E2m1 {
   //
   // The code is the least of three lines in the magnitude, one for each spacing of the grid. Adding 2^23 rounds a
   // line to an integer in the low bits. The bits of 2^23 itself pile up to a constant, which is taken off once.
-  DEVICE static u32 encode(const float *magnitudes, const float *signs) {
+  DEVICE static u32 encode(const float* magnitudes, const float* signs) {
     constexpr float kRounder = 0x1p23f;
     constexpr u32 kRounderBits = 0x4b000000;
     u32 word = 0;
@@ -53,13 +53,14 @@ struct E2m1 {
   //
   // The three magnitude bits straddle the exponent's low end, so that 0.5 lands on a subnormal and needs no
   // special case. One integer multiply-add moves them there, and moves the sign to the top.
-  template <typename Type> DEVICE static u32 widen(u32 word, int j) {
+  template <typename Type>
+  DEVICE static u32 widen(u32 word, int j) {
     const int shift = j % 2 * 4;
     const u32 nibbles = (j < 2 ? word : word >> 8) & (0x000f000f << shift);
     if constexpr (kSame<Type, Bf16>) {
-      return (nibbles * (0x1040 >> shift)) & 0x81c081c0; // Two copies, shifted by 6 and by 12.
+      return (nibbles * (0x1040 >> shift)) & 0x81c081c0;  // Two copies, shifted by 6 and by 12.
     } else {
-      return (nibbles * (0x0200 >> shift) + 0x70007000) & 0x8e008e00; // The sign rides a carry.
+      return (nibbles * (0x0200 >> shift) + 0x70007000) & 0x8e008e00;  // The sign rides a carry.
     }
   }
 };

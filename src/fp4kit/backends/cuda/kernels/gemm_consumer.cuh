@@ -13,13 +13,35 @@ struct RowStep {
   }
 };
 
-using WeightStep = RowStep[kOwnPanels][2];
+// A lane has two rows, the two "halves" of its fragments.
+using WeightStep = RowStep[2];
 
 struct Consumer {
-  Shared &shared;
-  int first_panel;
+  Shared& shared;
+  int team;
+  int panel;
   int tile;
   Cursor cursor;
+
+  DEVICE Consumer(Shared& shared, int warp)
+      : shared(shared),
+        team(warp / kPanelTiles / kPanels % kTeams),
+        panel(warp / kPanelTiles % kPanels),
+        tile(warp % kPanelTiles),
+        cursor{team} {}
+
+  DEVICE int rank(const Work& work) const {
+    return work.rank * kTeams + team;
+  }
+
+  // How many of the work's steps are this team's, and which.
+  DEVICE int turns(const Work& work) const {
+    return ceil_div(work.end_step - work.first_step - team, kTeams);
+  }
+
+  DEVICE int step(const Work& work, int turn) const {
+    return work.first_step + team + turn * kTeams;
+  }
 
   // A quad's two fragment rows are neighbours in the weight, so that their results store as one word. The last four
   // quads take theirs in reverse, which keeps ldmatrix free of bank conflicts.
@@ -27,44 +49,40 @@ struct Consumer {
     return 2 * quad + (half ^ quad / 4);
   }
 
-  DEVICE int row_in_block(int panel, int half) const {
-    return (first_panel + panel) * kPanelRows + tile * kTileRows + row_in_tile(quad_index(), half);
+  DEVICE int row(const Work& work, int half) const {
+    return work.first_row + panel * kPanelRows + tile * kTileRows + row_in_tile(quad_index(), half);
   }
 
-  DEVICE int even_row_in_block(int panel) const {
-    return row_in_block(panel, 0) & ~1;
+  // The lane's token number `index`, and where its sums are.
+  DEVICE static int token(int index) {
+    return index / 2 * kTokenGroup + 2 * lane_in_quad() + index % 2;
   }
 
-  DEVICE static constexpr int sum_index(int token_index, int half) {
-    return token_index / 2 * 4 + half * 2 + token_index % 2;
+  DEVICE static constexpr int sum_index(int index, int half) {
+    return index / 2 * 4 + half * 2 + index % 2;
   }
 
-  // The sums of that even row and the next, for the lane's token number `index`.
-  DEVICE static float2 row_pair(const float (&sums)[kPanelSums], int index) {
+  // That token's sums for the even row and the odd.
+  DEVICE static float2 row_pair(const Sums& sums, int index) {
     const float first = sums[sum_index(index, 0)];
     const float second = sums[sum_index(index, 1)];
     return quad_index() < 4 ? make_float2(first, second) : make_float2(second, first);
   }
 
-  DEVICE static int token(int index) {
-    return index / 2 * kTokenGroup + 2 * lane_in_quad() + index % 2;
-  }
-
-  // Waits for the next stage, reads its weights and returns its number.
-  DEVICE int acquire(WeightStep &weights) {
+  // Waits for the team's next stage, reads its weights and returns its number.
+  DEVICE int acquire(WeightStep& weights) {
     const int stage = cursor.stage;
     shared.filled[stage].wait(cursor.parity);
-    cursor.advance();
+    cursor.advance(kTeams);
+    const StagePanel& stored = shared.weights[stage][panel];
     UNROLL
-    for (int i = 0; i < 2 * kOwnPanels; i++) {
-      const StagePanel &panel = shared.weights[stage][first_panel + i / 2];
-      RowStep &row = weights[i / 2][i % 2];
-      const int addressed_row = row_in_tile(lane_index() % 8, i % 2);
-      load_matrices(row.words, shared_address(&panel.codes[tile][lane_index() / 8][addressed_row]));
-      const u8 *scales = panel.scales[tile * kTileRows + row_in_tile(quad_index(), i % 2)];
+    for (int half = 0; half < 2; half++) {
+      const uint4* codes = &stored.codes[tile][lane_index() / 8][row_in_tile(lane_index() % 8, half)];
+      load_matrices(weights[half].words, shared_address(codes));
+      const u8* scales = stored.scales[tile * kTileRows + row_in_tile(quad_index(), half)];
       UNROLL
       for (int word = 0; word < kStepScales / 4; word++) {
-        row.scales[word] = static_cast<const u32 *>(__builtin_assume_aligned(scales, kStepScales))[word];
+        weights[half].scales[word] = static_cast<const u32*>(__builtin_assume_aligned(scales, kStepScales))[word];
       }
     }
     return stage;
@@ -81,13 +99,18 @@ struct Consumer {
     }
   }
 
-  // Runs `steps` steps through the tensor cores and waits for the sums. `decode` gives the kSlices fragments of one
-  // chunk of one panel. While one batch of instructions runs, the next is decoded into other registers.
-  template <int kSlices, typename Decode> DEVICE void multiply(Sums &sums, int steps, Decode decode) {
+  // Sets `sums` to the product over the team's next `turns` steps. `decode` gives the kSlices fragments of a chunk.
+  //
+  // While one batch of instructions runs, the next is decoded into other registers. That takes two batches to a step
+  // at least: with one, the loop would decode into the registers that the running batch still reads.
+  template <int kSlices, typename Decode>
+  DEVICE void multiply(Sums& sums, int turns, Decode decode) {
     constexpr int kBatchChunks = BATCH_CHUNKS;
+    static_assert(2 * kBatchChunks <= kStepChunks);
+    __builtin_assume(turns > 0);
     int previous_stage = -1;
     ROLLED
-    for (int step = 0; step < steps; step++) {
+    for (int turn = 0; turn < turns; turn++) {
       WeightStep weights;
       const int stage = acquire(weights);
       const u64 lines = describe_lines(shared_address(&shared.x[stage]));
@@ -97,17 +120,16 @@ struct Consumer {
         if (first_chunk == kBatchChunks && previous_stage >= 0) {
           release(previous_stage);
         }
-        u32 fragments[kBatchChunks][kOwnPanels][kSlices][4];
+        u32 fragments[kBatchChunks][kSlices][4];
         UNROLL
-        for (int i = 0; i < kBatchChunks * kOwnPanels; i++) {
-          const int panel = i % kOwnPanels;
-          decode(fragments[i / kOwnPanels][panel], weights[panel], panel, first_chunk + i / kOwnPanels);
+        for (int i = 0; i < kBatchChunks; i++) {
+          decode(fragments[i], weights, first_chunk + i);
         }
         pin(fragments);
         wgmma_fence();
         UNROLL
-        for (int slice = 0; slice < kBatchChunks * kSlices; slice++) {
-          issue(sums, fragments[slice / kSlices], slice % kSlices, lines, first_chunk * kSlices + slice);
+        for (int i = 0; i < kBatchChunks * kSlices; i++) {
+          issue(sums, fragments[i / kSlices][i % kSlices], lines, first_chunk * kSlices + i, turn > 0);
         }
         wgmma_commit();
       }
@@ -118,41 +140,38 @@ struct Consumer {
     release(previous_stage);
   }
 
-private:
-  template <int kSlices>
-  DEVICE static void issue(Sums &sums, const u32 (&fragments)[kOwnPanels][kSlices][4], int slice, u64 lines,
-                           int slice_in_step) {
-    const int byte = slice_in_step * kWgmmaBytes;
+ private:
+  DEVICE static void issue(Sums& sums, const u32 (&fragment)[4], u64 lines, int slice, bool after_first_step) {
+    const int byte = slice * kWgmmaBytes;
     UNROLL
-    for (int i = 0; i < kTerms * kOwnPanels; i++) {
-      const int line = i / kOwnPanels * kStepLines + byte / kSwizzleBytes;
+    for (int term = 0; term < kTerms; term++) {
+      const int line = term * kStepLines + byte / kSwizzleBytes;
       const u64 x = advance_lines(lines, line * kTokens * kSwizzleBytes + byte % kSwizzleBytes);
-      wgmma(sums[i % kOwnPanels], fragments[i % kOwnPanels][slice], x);
+      wgmma(sums, fragment, x, after_first_step || slice > 0 || term > 0);
     }
   }
 };
 
-template <typename Type> struct MainLoop {
+template <typename Type>
+struct MainLoop {
   using Decode = Decoder<Weight::Format, Type, Weight::kNarrow>;
 
-  DEVICE static void run(Consumer &consumer, Sums &sums, const Params &params, const Work &work) {
-    Decode decoders[kOwnPanels][2];
+  DEVICE static void run(Consumer& consumer, Sums& sums, const Params& params, const Work& work) {
+    Decode decoders[2];
     UNROLL
-    for (int i = 0; i < 2 * kOwnPanels; i++) {
-      const int row = work.first_row + consumer.row_in_block(i / 2, i % 2);
-      decoders[i / 2][i % 2] = {Weight::highest_scale(params.weight, work.batch, params.output.rows, row)};
+    for (int half = 0; half < 2; half++) {
+      decoders[half] = {Weight::highest_scale(params.weight, work.batch, params.output.rows, consumer.row(work, half))};
     }
-    auto decode = [&](u32(&fragments)[2][4], const RowStep(&rows)[2], int panel, int chunk) {
+    consumer.multiply<2>(sums, consumer.turns(work), [&](u32(&fragments)[2][4], const WeightStep& rows, int chunk) {
       UNROLL
       for (int half = 0; half < 2; half++) {
-        const Multipliers multipliers = decoders[panel][half].multipliers(rows[half].scales_of(chunk));
+        const Multipliers multipliers = decoders[half].multipliers(rows[half].scales_of(chunk));
         UNROLL
         for (int j = 0; j < 4; j++) {
           fragments[j / 2][j % 2 * 2 + half] =
               Decode::template pair<Weight::Nibbles>(rows[half].words[chunk], lane_in_quad(), j, multipliers);
         }
       }
-    };
-    consumer.multiply<2>(sums, work.end_step - work.first_step, decode);
+    });
   }
 };

@@ -1,75 +1,25 @@
 // The GEMM's main loop on the FP8 tensor cores, for MXFP4 weights.
 #pragma once
 #include "gemm_fp8_rows.cuh"
-
-// These tensor cores truncate each product to about 14 bits of the running sum, so the sum must not grow for long.
-// Every few steps it moves to one of these.
-template <bool kHasRoom> struct Promoted {
-  Sums totals;
-
-  DEVICE Promoted() {
-    clear(totals);
-  }
-
-  DEVICE void take(Sums &sums) {
-    UNROLL
-    for (int i = 0; i < kOwnPanels * kPanelSums; i++) {
-      totals[i / kPanelSums][i % kPanelSums] += sums[i / kPanelSums][i % kPanelSums];
-    }
-    clear(sums);
-  }
-
-  DEVICE void give_back(Sums &sums) const {
-    UNROLL
-    for (int i = 0; i < kOwnPanels * kPanelSums; i++) {
-      sums[i / kPanelSums][i % kPanelSums] += totals[i / kPanelSums][i % kPanelSums];
-    }
-  }
-};
-
-// Without registers for a second accumulator, only each sum's leading 8 bits move, and the small rest stays.
-template <> struct Promoted<false> {
-  u32 leading[kOwnPanels * kPanelSums / 2] = {};
-
-  DEVICE void take(Sums &sums) {
-    UNROLL
-    for (int i = 0; i < kOwnPanels * kPanelSums; i += 2) {
-      float *pair = &sums[i / kPanelSums][i % kPanelSums];
-      add(pair, leading[i / 2], 1.0f);
-      leading[i / 2] = permute(__float_as_uint(pair[0]), __float_as_uint(pair[1]), 0x7632);
-      add(pair, leading[i / 2], -1.0f);
-    }
-  }
-
-  DEVICE void give_back(Sums &sums) const {
-    UNROLL
-    for (int i = 0; i < kOwnPanels * kPanelSums; i += 2) {
-      add(&sums[i / kPanelSums][i % kPanelSums], leading[i / 2], 1.0f);
-    }
-  }
-
-private:
-  DEVICE static void add(float *pair, u32 leading, float sign) {
-    pair[0] = fmaf(sign, __uint_as_float(leading << 16), pair[0]);
-    pair[1] = fmaf(sign, __uint_as_float(leading), pair[1]);
-  }
-};
+#include "gemm_fp8_totals.cuh"
 
 DEVICE bool all_in_warpgroup(bool condition) {
   u32 all;
-  asm volatile("{ .reg .pred mine, all; setp.ne.u32 mine, %1, 0; barrier.red.and.pred all, %2, %3, mine;"
-               " selp.u32 %0, 1, 0, all; }"
-               : "=r"(all)
-               : "r"(u32(condition)), "r"(threadIdx.x / kWarpgroupSize), "n"(kWarpgroupSize));
+  asm volatile(
+      "{ .reg .pred mine, all; setp.ne.u32 mine, %1, 0; barrier.red.and.pred all, %2, %3, mine;"
+      " selp.u32 %0, 1, 0, all; }"
+      : "=r"(all)
+      : "r"(u32(condition)), "r"(threadIdx.x / kWarpgroupSize), "n"(kWarpgroupSize));
   return __shfl_sync(kAllLanes, all, 0);
 }
 
-template <> struct MainLoop<E4m3> {
+template <>
+struct MainLoop<E4m3> {
   using Decode = Fp8Decoder;
-  using Decoders = Fp8Decoder[kOwnPanels][2];
+  using Decoders = Fp8Decoder[2];
   static constexpr int kRunSteps = PROMOTION_STEPS;
 
-  DEVICE static void run(Consumer &consumer, Sums &sums, const Params &params, const Work &work) {
+  DEVICE static void run(Consumer& consumer, Sums& sums, const Params& params, const Work& work) {
     const i64 first_token = work.batch * params.output.tokens + work.first_token;
     float token_factors[ceil_div(kTokens, kWarpgroupSize)];
     UNROLL
@@ -90,81 +40,72 @@ template <> struct MainLoop<E4m3> {
     }
   }
 
-private:
-  DEVICE static void scale_once(Consumer &consumer, Sums &sums, const Decoders &decoders, const float *token_factors,
-                                const Work &work) {
-    auto decode = [&](u32(&fragments)[1][4], const RowStep(&rows)[2], int panel, int chunk) {
+ private:
+  DEVICE static void scale_once(Consumer& consumer, Sums& sums, const Decoders& decoders, const float* token_factors,
+                                const Work& work) {
+    auto decode = [&](u32(&fragments)[1][4], const WeightStep& rows, int chunk) {
       UNROLL
       for (int half = 0; half < 2; half++) {
-        const u32 exponent = decoders[panel][half].exponent(rows[half].scales_of(chunk));
+        const u32 exponent = decoders[half].exponent(rows[half].scales_of(chunk));
         Fp8Decoder::decode(fragments[0][half], fragments[0][2 + half], rows[half].words[chunk], exponent);
       }
     };
-    int steps_left = work.end_step - work.first_step;
-    if constexpr (Blocks::kMostSteps <= kRunSteps) {
+    int steps_left = consumer.turns(work);
+    if constexpr (kMostTeamSteps <= kRunSteps) {
       consumer.multiply<1>(sums, steps_left, decode);
     } else {
-      Promoted<(kOwnPanels * kPanelSums <= 96)> promoted;
+      Totals totals(consumer.shared);
       // Warpgroups promote at different times, so that one always keeps the tensor cores busy.
-      for (int run = kRunSteps - consumer.first_panel * kRunSteps / kPanels;; run = kRunSteps) {
+      int run = kRunSteps - consumer.panel * kRunSteps / kPanels;
+      ROLLED
+      for (; steps_left > 0; steps_left -= run, run = kRunSteps) {
         consumer.multiply<1>(sums, min(run, steps_left), decode);
-        steps_left -= run;
-        if (steps_left <= 0) {
-          break;
-        }
-        promoted.take(sums);
-        pin(sums);
+        totals.add(sums);
       }
-      promoted.give_back(sums);
+      totals.copy_to(sums);
       pin(sums);
-      __syncwarp(); // Keeps the loads below from rising to where there are no registers for them.
+      __syncwarp();  // Keeps the loads below from rising to where there are no registers for them.
     }
 
     UNROLL
-    for (int index = 0; index < kPanelSums / 2; index++) {
+    for (int index = 0; index < kThreadTokens; index++) {
       const float factor = token_factors[Consumer::token(index)];
-      UNROLL
-      for (int i = 0; i < 2 * kOwnPanels; i++) {
-        sums[i / 2][Consumer::sum_index(index, i % 2)] *= factor * decoders[i / 2][i % 2].unit();
-      }
+      sums[Consumer::sum_index(index, 0)] *= factor * decoders[0].unit();
+      sums[Consumer::sum_index(index, 1)] *= factor * decoders[1].unit();
     }
   }
 
   // The exact path for rows or tokens whose blocks spread too far for one scale: each chunk's product is scaled by
   // itself. It reads the same stages, with warp-level instructions.
-  DEVICE static void scale_each_chunk(Consumer &consumer, Sums &sums, const u16 *chunk_factors, const Work &work) {
+  DEVICE static void scale_each_chunk(Consumer& consumer, Sums& sums, const u16* chunk_factors, const Work& work) {
     ROLLED
-    for (int step = work.first_step; step < work.end_step; step++) {
+    for (int step = consumer.step(work, 0); step < work.end_step; step += kTeams) {
       WeightStep weights;
       const int stage = consumer.acquire(weights);
       ROLLED
       for (int chunk = 0; chunk < min(kStepChunks, Weight::kChunks - step * kStepChunks); chunk++) {
+        u32 fragment[4];
+        float scales[2];
         UNROLL
-        for (int panel = 0; panel < kOwnPanels; panel++) {
-          u32 fragment[4];
-          float scales[2];
-          UNROLL
-          for (int half = 0; half < 2; half++) {
-            RowStep &row = weights[panel][half];
-            Fp8Decoder::decode(fragment[half], fragment[2 + half], row.words[0], 0);
-            scales[half] = E8m0::to_float(row.scales_of(0));
-            row = {{row.words[1], row.words[2], row.words[3]}, {row.scales[0] >> 8}};
-          }
-          add_chunk(sums[panel], fragment, scales, consumer.shared.x[stage], chunk,
-                    chunk_factors + step * kStepChunks + chunk);
+        for (int half = 0; half < 2; half++) {
+          RowStep& row = weights[half];
+          Fp8Decoder::decode(fragment[half], fragment[2 + half], row.words[0], 0);
+          scales[half] = E8m0::to_float(row.scales_of(0));
+          row = {{row.words[1], row.words[2], row.words[3]}, {row.scales[0] >> 8}};
         }
+        add_chunk(sums, fragment, scales, consumer.shared.x[stage], chunk, chunk_factors + step * kStepChunks + chunk);
       }
       __syncwarp();
       consumer.release(stage);
     }
   }
 
-  DEVICE static void add_chunk(float (&sums)[kPanelSums], const u32 (&fragment)[4], const float (&scales)[2],
-                               const StageActivations &x, int chunk, const u16 *factors) {
+  DEVICE static void add_chunk(Sums& sums, const u32 (&fragment)[4], const float (&scales)[2],
+                               const StageActivations& x, int chunk, const u16* factors) {
     UNROLL
     for (int group = 0; group < kTokens / kTokenGroup; group++) {
       // The swizzle exchanges a line's 16-byte units by the line's number.
-      const u32 *line = reinterpret_cast<const u32 *>(x.lines[0][0][group * kTokenGroup + quad_index()]);
+      const u32* line = reinterpret_cast<const u32*>(x.lines[0][0][group * kTokenGroup + quad_index()]);
       float products[4] = {};
       mma<E4m3>(products, fragment, line[(2 * chunk ^ quad_index()) * 4 + lane_in_quad()],
                 line[((2 * chunk + 1) ^ quad_index()) * 4 + lane_in_quad()]);

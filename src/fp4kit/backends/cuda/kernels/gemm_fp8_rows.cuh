@@ -8,7 +8,7 @@
 struct Fp8Decoder {
   static constexpr int kTopExponent = 6;
   static constexpr int kSpread = 11;
-  static constexpr int kHighestScale = 128; // Keeps `unit` times any token's factor finite.
+  static constexpr int kHighestScale = 128;  // Keeps `unit` times any token's factor finite.
 
   int highest_scale;
 
@@ -26,9 +26,9 @@ struct Fp8Decoder {
   }
 
   // Nibbles 0 to 3 and 4 to 7 of a word, times 2^exponent. An all-zero block may have any exponent: entry 0 stays zero.
-  DEVICE static void decode(u32 &low, u32 &high, u32 word, u32 exponent) {
-    const u32 small_values = 0x3c383000 + exponent * 0x08080800; // 0, 0.5, 1, 1.5
-    const u32 large_values = 0x4c484440 + exponent * 0x08080808; // 2, 3, 4, 6
+  DEVICE static void decode(u32& low, u32& high, u32 word, u32 exponent) {
+    const u32 small_values = 0x3c383000 + exponent * 0x08080800;  // 0, 0.5, 1, 1.5
+    const u32 large_values = 0x4c484440 + exponent * 0x08080808;  // 2, 3, 4, 6
     const u32 magnitudes = word & 0x77777777;
     low = permute(small_values, large_values, magnitudes) | (permute(word << 4, word, 0x5140) & 0x80808080);
     high = permute(small_values, large_values, magnitudes >> 16) | (permute(word << 4, word, 0x7362) & 0x80808080);
@@ -59,48 +59,49 @@ struct ScaleRange {
 
 // Fills in the decoders of a lane's rows, and says whether the rows fit. For a prepared weight that is known. Otherwise
 // each quad scans its rows' scales, while the first stage is still on its way.
-DEVICE bool find_decoders(Fp8Decoder (&decoders)[kOwnPanels][2], const Consumer &consumer, const Params &params,
-                          const Work &work) {
-  constexpr int kLaneRows = 2 * kOwnPanels;
-  constexpr int kUnrolled = smaller(Blocks::kMostSteps, 32 / kLaneRows);
-  auto row = [&](int i) { return min(work.first_row + consumer.row_in_block(i / 2, i % 2), int(params.output.rows) - 1); };
-  auto chunk = [&](int step) {
-    return min(min(work.first_step + step, work.end_step - 1) * kStepChunks + lane_in_quad(), Weight::kChunks - 1);
+DEVICE bool find_decoders(Fp8Decoder (&decoders)[2], const Consumer& consumer, const Params& params, const Work& work) {
+  constexpr int kTurnsInFlight = smaller(kMostTeamSteps, 16);
+  auto row = [&](int half) {
+    return min(consumer.row(work, half), int(params.output.rows) - 1);
   };
-  ScaleRange ranges[kLaneRows];
+  auto chunk = [&](int turn) {
+    return min(min(consumer.step(work, turn), work.end_step - 1) * kStepChunks + lane_in_quad(), Weight::kChunks - 1);
+  };
+  ScaleRange ranges[2];
   if constexpr (!Weight::kTiled) {
-#pragma unroll kUnrolled
-    for (int step = 0; step < Blocks::kMostSteps; step++) {
+#pragma unroll kTurnsInFlight
+    for (int turn = 0; turn < kMostTeamSteps; turn++) {
       UNROLL
-      for (int i = 0; i < kLaneRows; i++) {
-        ranges[i].include(Weight::row(params.weight, work.batch, row(i)).load_scales(chunk(step)));
+      for (int half = 0; half < 2; half++) {
+        ranges[half].include(Weight::row(params.weight, work.batch, row(half)).load_scales(chunk(turn)));
       }
     }
   }
 
   bool all_fit = true;
   UNROLL
-  for (int i = 0; i < kLaneRows; i++) {
+  for (int half = 0; half < 2; half++) {
+    ScaleRange& range = ranges[half];
     if constexpr (Weight::kTiled) {
-      ranges[i].highest = Weight::highest_scale(params.weight, work.batch, params.output.rows, row(i));
+      range.highest = Weight::highest_scale(params.weight, work.batch, params.output.rows, row(half));
     } else {
-      ranges[i].merge_quad();
-      if (!__all_sync(kAllLanes, ranges[i].fits())) {
+      range.merge_quad();
+      if (!__all_sync(kAllLanes, range.fits())) {
         // All-zero blocks often have extreme scales, and do not count. Finding them takes the codes too.
-        ranges[i] = {};
-        ROLLED
-        for (int step = 0; step < Blocks::kMostSteps; step++) {
-          const PackedChunk block = Weight::row(params.weight, work.batch, row(i)).load(chunk(step));
+        range = {};
+#pragma unroll 4
+        for (int turn = 0; turn < kMostTeamSteps; turn++) {
+          const PackedChunk block = Weight::row(params.weight, work.batch, row(half)).load(chunk(turn));
           const u32 magnitudes = (block.words[0] | block.words[1] | block.words[2] | block.words[3]) & 0x77777777;
           if (magnitudes != 0 || block.scales == E8m0::kNan) {
-            ranges[i].include(block.scales);
+            range.include(block.scales);
           }
         }
-        ranges[i].merge_quad();
-        all_fit &= ranges[i].fits();
+        range.merge_quad();
+        all_fit &= range.fits();
       }
     }
-    decoders[i / 2][i % 2] = {int(ranges[i].highest)};
+    decoders[half] = {int(range.highest)};
   }
   return all_fit;
 }

@@ -6,10 +6,11 @@
 #pragma once
 #include "gemm_tiling.cuh"
 
-constexpr int kFillers = Weight::kTiled ? 3 : 1 + 2 * kWarpSize; // Arrivals that fill a stage.
+constexpr int kFillers = Weight::kTiled ? 3 : 1 + 2 * kWarpSize;  // Arrivals that fill a stage.
 
 // Calls fill(stage, step) for each of a work's steps as the ring frees up.
-template <typename Fill> DEVICE void fill_stages(Shared &shared, Cursor &cursor, const Work &work, Fill fill) {
+template <typename Fill>
+DEVICE void fill_stages(Shared& shared, Cursor& cursor, const Work& work, Fill fill) {
   ROLLED
   for (int step = work.first_step; step < work.end_step; step++) {
     shared.drained[cursor.stage].wait(cursor.parity ^ 1);
@@ -18,7 +19,7 @@ template <typename Fill> DEVICE void fill_stages(Shared &shared, Cursor &cursor,
   }
 }
 
-DEVICE void copy_activations(Shared &shared, Cursor &cursor, const TensorMap &map, const Work &work) {
+DEVICE void copy_activations(Shared& shared, Cursor& cursor, const TensorMap& map, const Work& work) {
   const int first_token = sharing_rank() * (kTokens / kSharing);
   fill_stages(shared, cursor, work, [&](int stage, int step) {
     if (elect_one()) {
@@ -35,12 +36,12 @@ DEVICE void copy_activations(Shared &shared, Cursor &cursor, const TensorMap &ma
 }
 
 // The codes or the scales of a prepared weight.
-DEVICE void copy_panels(Shared &shared, Cursor &cursor, const Params &params, const Work &work, bool of_codes) {
+DEVICE void copy_panels(Shared& shared, Cursor& cursor, const Params& params, const Work& work, bool of_codes) {
   const int offset = of_codes ? 0 : sizeof(StagePanel::codes);
   const int bytes = of_codes ? sizeof(StagePanel::codes) : sizeof(StagePanel::scales);
   const int last_panel = (int(params.output.rows) - 1) / kPanelRows;
   const Weight matrix = Weight::row(params.weight, work.batch, 0);
-  const u8 *sources[kPanels];
+  const u8* sources[kPanels];
   UNROLL
   for (int i = 0; i < kPanels; i++) {
     // Past the last row any panel will do, since its sums are never stored.
@@ -52,7 +53,7 @@ DEVICE void copy_panels(Shared &shared, Cursor &cursor, const Params &params, co
       shared.filled[stage].arrive_and_expect(kPanels * bytes);
       UNROLL
       for (int i = 0; i < kPanels; i++) {
-        u8 *destination = reinterpret_cast<u8 *>(&shared.weights[stage][i]) + offset;
+        u8* destination = reinterpret_cast<u8*>(&shared.weights[stage][i]) + offset;
         copy_bulk(destination, sources[i] + i64(step) * bytes, bytes, shared.filled[stage]);
       }
     }
@@ -68,7 +69,7 @@ struct LaneRows {
   Weight panels[kPanels];
   int rows_left;
 
-  DEVICE LaneRows(const Params &params, const Work &work)
+  DEVICE LaneRows(const Params& params, const Work& work)
       : rows_left(int(params.output.rows) - work.first_row - quad_index()) {
     UNROLL
     for (int i = 0; i < kPanels; i++) {
@@ -84,29 +85,29 @@ struct LaneRows {
     return (kWholeBlocks || i * kSpacing < rows_left) && Weight::has_chunk_in_step(chunk);
   }
 
-  DEVICE static uint4 *codes_in(StagePanel *panels, int i) {
+  DEVICE static uint4* codes_in(StagePanel* panels, int i) {
     const int row = i % kPerPanel * kSpacing;
     return &panels[i / kPerPanel].codes[row / kTileRows][lane_in_quad()][row % kTileRows + quad_index()];
   }
 
-  DEVICE static void store_scales(StagePanel *panels, int i, u32 scales) {
-    u8 *row = panels[i / kPerPanel].scales[i % kPerPanel * kSpacing + quad_index()];
+  DEVICE static void store_scales(StagePanel* panels, int i, u32 scales) {
+    u8* row = panels[i / kPerPanel].scales[i % kPerPanel * kSpacing + quad_index()];
     if constexpr (Weight::Format::kChunkBlocks == 1) {
       row[lane_in_quad()] = scales;
     } else {
-      reinterpret_cast<u16 *>(row)[lane_in_quad()] = scales;
+      reinterpret_cast<u16*>(row)[lane_in_quad()] = scales;
     }
   }
 };
 
-DEVICE void gather_codes(Shared &shared, Cursor &cursor, const Params &params, const Work &work) {
+DEVICE void gather_codes(Shared& shared, Cursor& cursor, const Params& params, const Work& work) {
   constexpr bool kAsync = Weight::Codes::kAlignment == kChunkBytes && !Weight::kEndsInHalfChunk;
   const LaneRows rows(params, work);
   fill_stages(shared, cursor, work, [&](int stage, int step) {
     const int chunk = step * kStepChunks + lane_in_quad();
     UNROLL
     for (int i = 0; i < LaneRows::kCount; i++) {
-      uint4 *codes = LaneRows::codes_in(shared.weights[stage], i);
+      uint4* codes = LaneRows::codes_in(shared.weights[stage], i);
       if constexpr (kAsync) {
         copy_async(codes, rows.row(i).codes_of(chunk), rows.has(i, chunk));
       } else {
@@ -128,7 +129,7 @@ DEVICE void gather_codes(Shared &shared, Cursor &cursor, const Params &params, c
 // laps ahead, so a run is shorter than the ring.
 constexpr int kScaleRun = smaller(ceil_div(24, LaneRows::kCount), kStages - 1);
 
-DEVICE void gather_scales(Shared &shared, Cursor &cursor, bool &own_turn, const Params &params, const Work &work) {
+DEVICE void gather_scales(Shared& shared, Cursor& cursor, bool& own_turn, const Params& params, const Work& work) {
   const LaneRows rows(params, work);
   ROLLED
   for (int first_step = work.first_step; first_step < work.end_step; first_step += kScaleRun, own_turn = !own_turn) {
@@ -163,20 +164,20 @@ DEVICE void gather_scales(Shared &shared, Cursor &cursor, bool &own_turn, const 
   }
 }
 
-DEVICE void produce(Shared &shared, const TensorMap &x_map, const Params &params, const Work &first) {
+DEVICE void produce(Shared& shared, const TensorMap& x_map, const Params& params, const Work& first) {
   const int warp = warp_index();
   Cursor cursor;
   await_previous_kernel();
   if (warp == 0) {
-    for_each_work(params, first, [&](const Work &work) { copy_activations(shared, cursor, x_map, work); });
+    for_each_work(params, first, [&](const Work& work) { copy_activations(shared, cursor, x_map, work); });
   } else if constexpr (Weight::kTiled) {
     if (warp < kFillers) {
-      for_each_work(params, first, [&](const Work &work) { copy_panels(shared, cursor, params, work, warp == 1); });
+      for_each_work(params, first, [&](const Work& work) { copy_panels(shared, cursor, params, work, warp == 1); });
     }
   } else if (warp == 1) {
-    for_each_work(params, first, [&](const Work &work) { gather_codes(shared, cursor, params, work); });
+    for_each_work(params, first, [&](const Work& work) { gather_codes(shared, cursor, params, work); });
   } else {
     bool own_turn = warp == 2;
-    for_each_work(params, first, [&](const Work &work) { gather_scales(shared, cursor, own_turn, params, work); });
+    for_each_work(params, first, [&](const Work& work) { gather_scales(shared, cursor, own_turn, params, work); });
   }
 }

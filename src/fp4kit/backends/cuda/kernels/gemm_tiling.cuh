@@ -10,42 +10,40 @@ using Weight = WEIGHT_OPERAND;
 using Operand = OPERAND_TYPE;
 using Out = OUTPUT;
 constexpr int kTerms = TERMS;
-constexpr int kConsumers = CONSUMERS;   // Warpgroups.
-constexpr int kOwnPanels = OWN_PANELS;  // For each of them.
+constexpr int kPanels = PANELS;  // A consumer warpgroup takes each.
+constexpr int kTeams = TEAMS;    // Of kPanels warpgroups. They take turns along K.
 constexpr int kTokens = TOKENS;
 constexpr int kStages = STAGES;
 constexpr int kSplit = SPLIT;
 constexpr bool kWholeBlocks = WHOLE_BLOCKS;
-constexpr int kSharing = SHARING; // Blocks of a cluster that work on the same tokens and load them once.
-static_assert(kSplit == 1 || kSharing == 1);
+constexpr int kSharing = SHARING;  // Blocks of a cluster that work on the same tokens and load them once.
 
-constexpr int kConsumerThreads = kConsumers * kWarpgroupSize;
-constexpr int kThreads = kWarpgroupSize + kConsumerThreads;
-constexpr int kPanels = kConsumers * kOwnPanels;
+constexpr int kRanks = kSplit * kTeams;  // Partial sums of each output.
+static_assert(kRanks == 1 || kSharing == 1);
+static_assert(kStages % kTeams == 0, "a team must see every lap of the stages that it waits on");
+
+constexpr int kTeamThreads = kPanels * kWarpgroupSize;
+constexpr int kThreads = kWarpgroupSize + kTeams * kTeamThreads;
 constexpr int kRows = kPanels * kPanelRows;
 constexpr int kPanelTiles = kPanelRows / kTileRows;
-constexpr int kPanelSums = kTokens / 2; // For each thread.
+constexpr int kThreadSums = kTokens / 2;
+constexpr int kThreadTokens = kThreadSums / 2;
+constexpr int kSharedTotals = SHARED_TOTALS;  // For each thread. See gemm_fp8.cuh.
 constexpr int kLineSize = kSwizzleBytes / sizeof(Operand::Storage);
 constexpr int kStepLines = kStepSize / kLineSize;
 constexpr int kStepScales = kStepChunks * Weight::Format::kChunkBlocks;
 
 using Blocks = Schedule<kRows * kSharing, kTokens, Weight::kSteps, kSplit>;
-using Sum = SplitSum<kConsumerThreads, kOwnPanels * kTokens / kTokenGroup, 4, kSplit>; // By accumulator fragments.
-using Sums = float[kOwnPanels][kPanelSums];
+using Sum = SplitSum<kTeamThreads, kTokens / kTokenGroup, 4, kSplit, kTeams>;  // By accumulator fragments.
+using Sums = float[kThreadSums];
 
-// An initialiser may become a loop, and then the array leaves the registers.
-DEVICE void clear(Sums &sums) {
-  UNROLL
-  for (int i = 0; i < kOwnPanels * kPanelSums; i++) {
-    sums[i / kPanelSums][i % kPanelSums] = 0.0f;
-  }
-}
+constexpr int kMostTeamSteps = ceil_div(Blocks::kMostSteps, kTeams);
 
 struct Params {
   PackedArgs weight;
   OutputArgs output;
-  const float *token_factors; // These two come with E4M3 activations (see stage.cu), and may be read past their ends.
-  const u16 *chunk_factors;
+  const float* token_factors;  // These two come with E4M3 activations (see stage.cu), and may be read past their ends.
+  const u16* chunk_factors;
   i64 works;
   i64 prefetch_steps;
 };
@@ -65,14 +63,15 @@ struct Shared {
       StageActivations x[kStages];
       StagePanel weights[kStages][kPanels];
     };
-    u8 sum_storage[sizeof(Sum)]; // A split block does one piece of work, so its stages are free then.
+    u8 sum_storage[sizeof(Sum)];  // A split block does one piece of work, so its stages are free then.
   };
+  float4 totals[kSharedTotals > 0 ? kSharedTotals / 4 * kTeamThreads : 1];
   Barrier filled[kStages];
   Barrier drained[kStages];
-  Barrier received;
+  Barrier received[kTeams];
 
-  DEVICE Sum &sum() {
-    return *reinterpret_cast<Sum *>(sum_storage);
+  DEVICE Sum& sum() {
+    return *reinterpret_cast<Sum*>(sum_storage);
   }
 };
 
@@ -98,19 +97,20 @@ DEVICE u32 first_work() {
   return blockIdx.x / kSharing;
 }
 
-DEVICE Work locate(const Params &params, u32 index) {
+DEVICE Work locate(const Params& params, u32 index) {
   Work work = Blocks::locate(params.output, index);
   work.first_row += sharing_rank() * kRows;
   return work;
 }
 
 // Blocks are persistent, so that one rectangle's loads overlap the epilogue of the one before.
-template <typename Body> DEVICE void for_each_work(const Params &params, const Work &first, Body body) {
+template <typename Body>
+DEVICE void for_each_work(const Params& params, const Work& first, Body body) {
   Work work = first;
   for (u32 index = first_work();;) {
     body(work);
     index += gridDim.x / kSharing;
-    if (kSplit > 1 || index >= u32(params.works)) {
+    if (kRanks > 1 || index >= u32(params.works)) {
       break;
     }
     work = locate(params, index);

@@ -9,10 +9,9 @@
 using Weight = WEIGHT_OPERAND;
 using X = X_OPERAND;
 using Out = OUTPUT;
-constexpr int kLanes = LANES; // A power of two below 32, or a multiple of 32.
+constexpr int kLanes = LANES;  // A power of two below 32, or a multiple of 32.
 constexpr int kTeams = TEAMS;
-constexpr int kTeamRows = TEAM_ROWS; // A power of two.
-constexpr int kDepth = DEPTH;       // Rounds in flight.
+constexpr int kTeamRows = TEAM_ROWS;  // A power of two.
 constexpr bool kWholeBlocks = WHOLE_BLOCKS;
 
 constexpr int kThreads = kLanes * kTeams;
@@ -32,7 +31,8 @@ struct Params {
 // The doubled magnitudes of the positive codes among the low four nibbles. A negative code gives 0, because its sign
 // bit makes `permute` spread the sign of a positive byte.
 DEVICE u32 doubled_positives(u32 nibbles) {
-  // threadIdx.y is 0. It keeps this half of the table in a register, which the compiler would otherwise refill each time.
+  // threadIdx.y is 0. It keeps this half of the table in a register, which the compiler would otherwise refill each
+  // time.
   return permute(0x03020100 + threadIdx.y, 0x0c080604, nibbles);
 }
 
@@ -44,7 +44,7 @@ struct VectorChunk {
   int negated[2 * kChunkWords];
   float2 scales;
 
-  DEVICE explicit VectorChunk(const PackedChunk &chunk) : scales(X::Format::unpack_scales(chunk.scales)) {
+  DEVICE explicit VectorChunk(const PackedChunk& chunk) : scales(X::Format::unpack_scales(chunk.scales)) {
     constexpr u32 kNoBorrow = 0x80808080;
     UNROLL
     for (int i = 0; i < 2 * kChunkWords; i++) {
@@ -55,7 +55,7 @@ struct VectorChunk {
     }
   }
 
-  DEVICE float add_product(const PackedChunk &weights, float sum) const {
+  DEVICE float add_product(const PackedChunk& weights, float sum) const {
     // Counting from the bits of a float whose last place is worth 1/4 converts the sum and undoes both doublings.
     constexpr float kOrigin = 0x1.8p21f;
     constexpr int kBlockWords = kChunkWords / Weight::Format::kChunkBlocks;
@@ -86,7 +86,8 @@ struct Round {
 
 // Sums each row over a warp's lanes. While several rows remain, each exchange also halves the rows that a lane
 // keeps, so that in the end it has row lane / (kWarpLanes / kTeamRows).
-template <int kRowsLeft, int kDistance> DEVICE float add_across_lanes(float *sums) {
+template <int kRowsLeft, int kDistance>
+DEVICE float add_across_lanes(float* sums) {
   if constexpr (kDistance == 0) {
     return sums[0];
   } else {
@@ -125,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemv(const
   auto has_round = [&](int round) {
     return Weight::kChunks % kLanes == 0 ? round < kRounds : round * kLanes + lane < Weight::kChunks;
   };
-  auto load = [&](Round &loaded, int round) {
+  auto load = [&](Round& loaded, int round) {
     if (has_round(round)) {
       UNROLL
       for (int r = 0; r < kTeamRows; r++) {
@@ -135,11 +136,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemv(const
       loaded.x = x.load(round * kLanes + lane);
     }
   };
-  Round rounds[kDepth];
-  UNROLL
-  for (int round = 0; round < kDepth; round++) {
-    load(rounds[round], round);
-  }
+  Round loaded;
+  load(loaded, 0);
 
   const int result_row = first_row + threadIdx.x;
   const bool has_result = threadIdx.x < kRows && result_row < rows;
@@ -152,20 +150,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemv(const
 
   float sums[kTeamRows] = {};
   ROLLED
-  for (int first_round = 0; first_round < kRounds; first_round += kDepth) {
+  for (int round = 0; has_round(round); round++) {
+    const VectorChunk vector(loaded.x);
     UNROLL
-    for (int slot = 0; slot < kDepth; slot++) {
-      if (has_round(first_round + slot)) {
-        const VectorChunk vector(rounds[slot].x);
-        UNROLL
-        for (int r = 0; r < kTeamRows; r++) {
-          sums[r] = vector.add_product(rounds[slot].weights[r], sums[r]);
-        }
-        load(rounds[slot], first_round + slot + kDepth);
-      }
+    for (int r = 0; r < kTeamRows; r++) {
+      sums[r] = vector.add_product(loaded.weights[r], sums[r]);
     }
+    load(loaded, round + 1);
   }
-  admit_next_kernel();
 
   constexpr int kLanesPerRow = kWarpLanes / kTeamRows;
   const float warp_sum = add_across_lanes<kTeamRows, kWarpLanes / 2>(sums);

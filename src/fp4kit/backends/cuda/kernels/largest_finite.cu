@@ -9,7 +9,7 @@ constexpr int kThreads = THREADS;
 
 struct Params {
   View x;
-  u32 *largest; // Zeroed.
+  u32* largest;  // Zeroed.
   i64 rows;
   i64 blocks_per_matrix;
 };
@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) largest_finite(const Para
     UNROLL
     for (int i = 0; i < kChunkSize; i++) {
       const float value = x.value[i];
-      largest = fmaxf(largest, fabsf(fmaf(value, 0.0f, value))); // Infinity becomes NaN, which fmaxf ignores.
+      largest = fmaxf(largest, fabsf(fmaf(value, 0.0f, value)));  // Infinity becomes NaN, which fmaxf ignores.
     }
   }
   largest = block_max<kThreads / kWarpSize>(largest);

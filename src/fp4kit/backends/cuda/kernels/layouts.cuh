@@ -27,7 +27,8 @@ struct TiledNibbles {
 
 // Decoding puts nibbles j and j + 4 of word w in pair 4j + w. A sum does not care about the order of its terms,
 // so the activations are brought into this order and the weights are left as they fall.
-template <typename Nibbles> struct DecodedOrder {
+template <typename Nibbles>
+struct DecodedOrder {
   DEVICE static constexpr int element(int slot) {
     return Nibbles::element(slot % 8 / 2, slot / 8 + 4 * (slot % 2));
   }
@@ -39,7 +40,8 @@ template <typename Nibbles> struct DecodedOrder {
 
 using NaturalOrder = DecodedOrder<TiledNibbles>;
 
-template <typename From, typename To> DEVICE Pairs reorder(const Pairs &from) {
+template <typename From, typename To>
+DEVICE Pairs reorder(const Pairs& from) {
   if constexpr (kSame<From, To>) {
     return from;
   } else {
@@ -55,7 +57,8 @@ template <typename From, typename To> DEVICE Pairs reorder(const Pairs &from) {
 }
 
 // Codes or scales with any strides. kAlign divides the address of every row.
-template <i64 kRowStride, i64 kColumnStride, int kAlign> struct Strided {
+template <i64 kRowStride, i64 kColumnStride, int kAlign>
+struct Strided {
   using Nibbles = PlainNibbles;
   static constexpr int kAlignment = kAlign;
   static constexpr i64 kByteStride = kColumnStride;
@@ -69,7 +72,8 @@ template <i64 kRowStride, i64 kColumnStride, int kAlign> struct Strided {
 };
 
 // The layouts below are contiguous: bands of kBand rows, each a sequence of groups of kGroup columns.
-template <int kColumns, int kBand, int kGroup, int kAlign> struct Banded {
+template <int kColumns, int kBand, int kGroup, int kAlign>
+struct Banded {
   using Nibbles = PlainNibbles;
   static constexpr int kAlignment = kAlign;
   static constexpr i64 kByteStride = 1;
@@ -82,7 +86,8 @@ template <int kColumns, int kBand, int kGroup, int kAlign> struct Banded {
   }
 };
 
-template <int kColumns, int kAlign> struct AiterCodes : Banded<kColumns, 16, 16, kAlign> {
+template <int kColumns, int kAlign>
+struct AiterCodes : Banded<kColumns, 16, 16, kAlign> {
   DEVICE static i64 row_offset(u32 row) {
     return AiterCodes::band_offset(row) + row % 16 * 16;
   }
@@ -91,8 +96,9 @@ template <int kColumns, int kAlign> struct AiterCodes : Banded<kColumns, 16, 16,
   }
 };
 
-template <int kColumns> struct AiterScales : Banded<kColumns, 32, 8, 1> {
-  static constexpr i64 kByteStride = 64; // From an even column to the next.
+template <int kColumns>
+struct AiterScales : Banded<kColumns, 32, 8, 1> {
+  static constexpr i64 kByteStride = 64;  // From an even column to the next.
 
   DEVICE static i64 row_offset(u32 row) {
     return AiterScales::band_offset(row) + (row % 16 * 4 + row % 32 / 16);
@@ -102,7 +108,8 @@ template <int kColumns> struct AiterScales : Banded<kColumns, 32, 8, 1> {
   }
 };
 
-template <int kColumns, int kAlign> struct NvidiaScales : Banded<kColumns, 128, 4, smaller(kAlign, 4)> {
+template <int kColumns, int kAlign>
+struct NvidiaScales : Banded<kColumns, 128, 4, smaller(kAlign, 4)> {
   DEVICE static i64 row_offset(u32 row) {
     return NvidiaScales::band_offset(row) + (row % 32 * 16 + row % 128 / 32 * 4);
   }
@@ -112,7 +119,8 @@ template <int kColumns, int kAlign> struct NvidiaScales : Banded<kColumns, 128, 
 };
 
 // One step of one panel is contiguous, as [tile][chunk][row][16 bytes]: the image that the GEMM wants in shared memory.
-template <int kColumns> struct TiledCodes : Banded<kColumns, kPanelRows, kStepChunks * kChunkBytes, 16> {
+template <int kColumns>
+struct TiledCodes : Banded<kColumns, kPanelRows, kStepChunks * kChunkBytes, 16> {
   using Nibbles = TiledNibbles;
 
   DEVICE static i64 row_offset(u32 row) {
@@ -124,7 +132,8 @@ template <int kColumns> struct TiledCodes : Banded<kColumns, kPanelRows, kStepCh
 };
 
 // Likewise as [row][scales of the step].
-template <int kColumns, int kStepScales> struct TiledScales : Banded<kColumns, kPanelRows, kStepScales, kStepScales> {
+template <int kColumns, int kStepScales>
+struct TiledScales : Banded<kColumns, kPanelRows, kStepScales, kStepScales> {
   DEVICE static i64 row_offset(u32 row) {
     return TiledScales::band_offset(row) + row % kPanelRows * kStepScales;
   }

@@ -5,12 +5,13 @@
 #pragma once
 #include "floats.cuh"
 
-#define MMA(shape_and_types)                                                                                           \
-  asm("mma.sync.aligned." shape_and_types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                     \
+#define MMA(shape_and_types)                                                                                     \
+  asm("mma.sync.aligned." shape_and_types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                               \
       : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(x0), "r"(x1))
 
-template <typename Operand> DEVICE void mma(float (&sums)[4], const u32 (&weights)[4], u32 x0, u32 x1) {
+template <typename Operand>
+DEVICE void mma(float (&sums)[4], const u32 (&weights)[4], u32 x0, u32 x1) {
   if constexpr (kSame<Operand, Bf16>) {
     MMA("m16n8k16.row.col.f32.bf16.bf16");
   } else if constexpr (kSame<Operand, Fp16>) {

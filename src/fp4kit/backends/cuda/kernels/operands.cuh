@@ -4,11 +4,12 @@
 #include "layouts.cuh"
 #include "memory.cuh"
 
-template <int kLength> struct RowOf {
+template <int kLength>
+struct RowOf {
   static constexpr int kSize = kLength;
   static constexpr int kChunks = ceil_div(kLength, kChunkSize);
   static constexpr int kSteps = ceil_div(kChunks, kStepChunks);
-  static constexpr bool kEndsInHalfChunk = kLength % kChunkSize != 0; // An odd number of NVFP4 blocks.
+  static constexpr bool kEndsInHalfChunk = kLength % kChunkSize != 0;  // An odd number of NVFP4 blocks.
 
   // For a chunk of one of the row's steps.
   DEVICE static bool has_chunk_in_step(int chunk) {
@@ -21,8 +22,8 @@ template <int kLength> struct RowOf {
 };
 
 struct PackedArgs {
-  const u8 *codes;
-  const u8 *scales;
+  const u8* codes;
+  const u8* scales;
   i64 code_batch_stride;
   i64 scale_batch_stride;
 };
@@ -40,10 +41,10 @@ struct Packed : RowOf<kLength> {
   static constexpr bool kTiled = kSame<Nibbles, TiledNibbles>;
   static constexpr bool kNarrow = kNarrowScales;
 
-  const u8 *codes;
-  const u8 *scales;
+  const u8* codes;
+  const u8* scales;
 
-  DEVICE static Packed row(const Args &args, int batch, int row) {
+  DEVICE static Packed row(const Args& args, int batch, int row) {
     const Packed matrix{{}, args.codes + batch * args.code_batch_stride, args.scales + batch * args.scale_batch_stride};
     return matrix.below(row);
   }
@@ -58,11 +59,11 @@ struct Packed : RowOf<kLength> {
     ::pin(scales);
   }
 
-  DEVICE const u8 *codes_of(int chunk) const {
+  DEVICE const u8* codes_of(int chunk) const {
     return codes + Codes::column_offset(chunk * kChunkBytes);
   }
 
-  DEVICE const u8 *scales_of(int chunk) const {
+  DEVICE const u8* scales_of(int chunk) const {
     return scales + Scales::column_offset(chunk * Format::kChunkBlocks);
   }
 
@@ -77,7 +78,8 @@ struct Packed : RowOf<kLength> {
   }
 
   // `words` must hold zeros.
-  template <Reuse kReuse = Reuse::Often> DEVICE void load_codes(u32 *words, int chunk) const {
+  template <Reuse kReuse = Reuse::Often>
+  DEVICE void load_codes(u32* words, int chunk) const {
     if (kTiled || Packed::is_whole(chunk)) {
       load_bytes<kChunkBytes, Codes::kAlignment, Codes::kByteStride, kReuse>(words, codes_of(chunk));
     } else {
@@ -85,7 +87,8 @@ struct Packed : RowOf<kLength> {
     }
   }
 
-  template <Reuse kReuse = Reuse::Often> DEVICE PackedChunk load(int chunk) const {
+  template <Reuse kReuse = Reuse::Often>
+  DEVICE PackedChunk load(int chunk) const {
     PackedChunk loaded{};
     load_codes<kReuse>(loaded.words, chunk);
     loaded.scales = load_scales(chunk);
@@ -93,7 +96,7 @@ struct Packed : RowOf<kLength> {
   }
 
   // The highest scale byte of a row, where prepare() has recorded one.
-  DEVICE static int highest_scale(const Args &args, int batch, int rows, int row) {
+  DEVICE static int highest_scale(const Args& args, int batch, int rows, int row) {
     if constexpr (kNarrow) {
       return args.scales[batch * args.scale_batch_stride + Scales::highest_scale_offset(rows, min(row, rows - 1))];
     } else {
@@ -108,7 +111,8 @@ struct Packed : RowOf<kLength> {
 };
 
 // Points at a row of a float matrix. kVectors says that rows are contiguous and start on 16-byte boundaries.
-template <typename ElementType, int kLength, bool kVectors> struct Dense : RowOf<kLength> {
+template <typename ElementType, int kLength, bool kVectors>
+struct Dense : RowOf<kLength> {
   using Args = View;
   using Element = ElementType;
   using Storage = typename Element::Storage;
@@ -119,10 +123,10 @@ template <typename ElementType, int kLength, bool kVectors> struct Dense : RowOf
     u32 words[kWords];
   };
 
-  const Storage *elements;
+  const Storage* elements;
   i64 stride;
 
-  DEVICE static Dense row(const Args &args, int batch, int row) {
+  DEVICE static Dense row(const Args& args, int batch, int row) {
     return {{}, args.at<Storage>(batch, row), kVectors ? 1 : args.column_stride};
   }
 
@@ -132,7 +136,7 @@ template <typename ElementType, int kLength, bool kVectors> struct Dense : RowOf
 
   DEVICE Raw load(int chunk) const {
     Raw raw{};
-    const Storage *first = elements + i64(chunk) * kChunkSize * stride;
+    const Storage* first = elements + i64(chunk) * kChunkSize * stride;
     load_half(raw.words, first);
     if (Dense::is_whole(chunk)) {
       load_half(raw.words + kWords / 2, first + kChunkSize / 2 * stride);
@@ -140,7 +144,7 @@ template <typename ElementType, int kLength, bool kVectors> struct Dense : RowOf
     return raw;
   }
 
-  DEVICE static Pairs pairs(const Raw &raw) {
+  DEVICE static Pairs pairs(const Raw& raw) {
     static_assert(kWords == kChunkPairs);
     Pairs pairs;
     UNROLL
@@ -150,7 +154,7 @@ template <typename ElementType, int kLength, bool kVectors> struct Dense : RowOf
     return pairs;
   }
 
-  DEVICE static Floats floats(const Raw &raw) {
+  DEVICE static Floats floats(const Raw& raw) {
     if constexpr (kSame<Element, Fp32>) {
       Floats floats;
       UNROLL
@@ -163,10 +167,10 @@ template <typename ElementType, int kLength, bool kVectors> struct Dense : RowOf
     }
   }
 
-private:
-  DEVICE void load_half(u32 *words, const Storage *first) const {
+ private:
+  DEVICE void load_half(u32* words, const Storage* first) const {
     if constexpr (kVectors) {
-      load_bytes<kWords * 2, 16>(words, reinterpret_cast<const u8 *>(first));
+      load_bytes<kWords * 2, 16>(words, reinterpret_cast<const u8*>(first));
     } else {
       UNROLL
       for (int i = 0; i < kWords / 2; i++) {

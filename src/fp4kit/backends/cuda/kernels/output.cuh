@@ -29,7 +29,7 @@ struct PendingEpilogue {
   float scale = 1.0f;
   u32 bias_bits = 0;
 
-  DEVICE void load(const OutputArgs &args, int batch, int row) {
+  DEVICE void load(const OutputArgs& args, int batch, int row) {
     row = min(row, int(args.rows) - 1);
     if (args.row_scale.data) {
       scale = *args.row_scale.at<float>(batch, row);
@@ -41,7 +41,7 @@ struct PendingEpilogue {
     }
   }
 
-  DEVICE RowEpilogue resolve(const OutputArgs &args, float decoder_factor) const {
+  DEVICE RowEpilogue resolve(const OutputArgs& args, float decoder_factor) const {
     const float narrow_bias = args.bias_type == BiasType::Bf16 ? Bf16::unpack(bias_bits).x : Fp16::unpack(bias_bits).x;
     return {scale * decoder_factor, args.bias_type == BiasType::Fp32 ? __uint_as_float(bias_bits) : narrow_bias};
   }
@@ -50,10 +50,11 @@ struct PendingEpilogue {
 // kPaired says that the results of an even row and the next are adjacent, aligned, and both there or both not.
 //
 // Stores are predicated by hand. Around a plain `if` the compiler would branch, once for each of a tile's results.
-template <typename Type, bool kPaired> struct Output {
+template <typename Type, bool kPaired>
+struct Output {
   using Storage = typename Type::Storage;
 
-  DEVICE static void store(Storage *destination, float value, bool present = true) {
+  DEVICE static void store(Storage* destination, float value, bool present = true) {
     if constexpr (kSame<Type, Fp32>) {
       asm volatile(IF_PRESENT("st.global.f32 [%1], %2;")::"r"(u32(present)), "l"(destination), "f"(value));
     } else {
@@ -63,7 +64,7 @@ template <typename Type, bool kPaired> struct Output {
   }
 
   // `destination` belongs to the even `row`.
-  DEVICE static void store_pair(const OutputArgs &args, Storage *destination, int row, float2 values, bool present) {
+  DEVICE static void store_pair(const OutputArgs& args, Storage* destination, int row, float2 values, bool present) {
     const u32 has_first = present && row < int(args.rows);
     if constexpr (kPaired && kSame<Type, Fp32>) {
       asm volatile(IF_PRESENT("st.global.v2.f32 [%1], {%2, %3};")::"r"(has_first), "l"(destination), "f"(values.x),

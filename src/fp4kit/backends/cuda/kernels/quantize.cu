@@ -8,15 +8,15 @@ constexpr int kThreads = THREADS;
 
 struct Params {
   View x;
-  u8 *codes;
-  u8 *scales;
-  View tensor_scale;    // Read, or written if there is `largest`.
-  const float *largest; // For each matrix, from largest_finite.cu.
+  u8* codes;
+  u8* scales;
+  View tensor_scale;     // Read, or written if there is `largest`.
+  const float* largest;  // For each matrix, from largest_finite.cu.
   i64 rows;
   i64 all_chunks;
 };
 
-DEVICE float find_tensor_scale(const Params &params, int batch, int row, int chunk) {
+DEVICE float find_tensor_scale(const Params& params, int batch, int row, int chunk) {
   if (!params.largest) {
     return *params.tensor_scale.at<float>(batch, row);
   }
@@ -40,17 +40,17 @@ extern "C" __global__ void __launch_bounds__(kThreads) quantize(const Params par
   }
 
   const Floats x = X::floats(X::row(params.x, batch, row).load(chunk));
-  u8 *codes = params.codes + flat_row * (X::kSize / 2) + chunk * kChunkBytes;
+  u8* codes = params.codes + flat_row * (X::kSize / 2) + chunk * kChunkBytes;
   if constexpr (kRecipe != Recipe::Nearest) {
     const PackedChunk packed = quantize_mxfp4<kRecipe>(x);
     store_words<kChunkWords>(codes, packed.words);
     params.scales[index] = packed.scales;
   } else {
     const PackedChunk packed = quantize_nvfp4(x, find_tensor_scale(params, batch, row, chunk));
-    u8 *scales = params.scales + flat_row * (X::kSize / Nvfp4::kBlockSize) + chunk * Nvfp4::kChunkBlocks;
+    u8* scales = params.scales + flat_row * (X::kSize / Nvfp4::kBlockSize) + chunk * Nvfp4::kChunkBlocks;
     if constexpr (!X::kEndsInHalfChunk) {
       store_words<kChunkWords>(codes, packed.words);
-      *reinterpret_cast<u16 *>(scales) = packed.scales;
+      *reinterpret_cast<u16*>(scales) = packed.scales;
     } else {
       UNROLL
       for (int block = 0; block < Nvfp4::kChunkBlocks; block++) {

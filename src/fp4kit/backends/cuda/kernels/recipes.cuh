@@ -4,10 +4,11 @@
 
 enum class Recipe { Even, Floor, Ceil, Rceil, Nearest };
 
-constexpr int kHighestMxScale = 252; // 6 * 2^125 is finite in fp32 and bf16; one binade more is not.
+constexpr int kHighestMxScale = 252;  // 6 * 2^125 is finite in fp32 and bf16; one binade more is not.
 
 // The E8M0 byte for a block whose largest magnitude is finite, before clamping.
-template <Recipe kRecipe> DEVICE int mx_scale(float largest) {
+template <Recipe kRecipe>
+DEVICE int mx_scale(float largest) {
   constexpr u32 kQuarterBinade = 0x200000;
   constexpr u32 kAlmostBinade = 0x7fffff;
   const u32 bits = __float_as_uint(largest);
@@ -22,7 +23,8 @@ template <Recipe kRecipe> DEVICE int mx_scale(float largest) {
   }
 }
 
-template <Recipe kRecipe> DEVICE PackedChunk quantize_mxfp4(const Floats &x) {
+template <Recipe kRecipe>
+DEVICE PackedChunk quantize_mxfp4(const Floats& x) {
   const float largest = largest_magnitude<kChunkSize>(x.value);
   const int scale = max(min(mx_scale<kRecipe>(largest), kHighestMxScale), 0);
   Floats scaled;
@@ -45,7 +47,8 @@ DEVICE float nvfp4_tensor_scale(float largest) {
 }
 
 // Correctly rounded quotients by one divisor, wherever the last bit can decide a code.
-template <int kCount> DEVICE void divide_all(float *quotients, const float *dividends, float divisor) {
+template <int kCount>
+DEVICE void divide_all(float* quotients, const float* dividends, float divisor) {
   if (divisor > 0x1p-90f && divisor < 0x1p90f) {
     // A full division's Newton steps, sharing its reciprocal. Beyond 8 every quotient saturates alike.
     const float reciprocal = __frcp_rn(divisor);
@@ -64,12 +67,12 @@ template <int kCount> DEVICE void divide_all(float *quotients, const float *divi
   }
 }
 
-DEVICE PackedChunk quantize_nvfp4(const Floats &x, float tensor_scale) {
+DEVICE PackedChunk quantize_nvfp4(const Floats& x, float tensor_scale) {
   constexpr int kBlock = Nvfp4::kBlockSize;
   PackedChunk chunk{};
   UNROLL
   for (int block = 0; block < Nvfp4::kChunkBlocks; block++) {
-    const float *values = x.value + block * kBlock;
+    const float* values = x.value + block * kBlock;
     const float largest = largest_magnitude<kBlock>(values);
     const float wanted = __fdiv_rn(largest, __fmul_rn(E2m1::kMax, tensor_scale));
     const u32 scale = E4m3::pack(wanted == 0.0f ? 1.0f : max_or_nan(wanted, E4m3::kMin), 0.0f);
@@ -79,7 +82,7 @@ DEVICE PackedChunk quantize_nvfp4(const Floats &x, float tensor_scale) {
     float signs[kBlock];
     UNROLL
     for (int i = 0; i < kBlock; i++) {
-      signs[i] = __fadd_rn(values[i], 0.0f); // This recipe writes -0 as +0.
+      signs[i] = __fadd_rn(values[i], 0.0f);  // This recipe writes -0 as +0.
     }
     UNROLL
     for (int i = 0; i < 2; i++) {
@@ -92,7 +95,7 @@ DEVICE PackedChunk quantize_nvfp4(const Floats &x, float tensor_scale) {
 
 // The smallest power of two, down to 2^-126, that brings `largest` to 448 or less. NaN unless `largest` is finite.
 DEVICE float fp8_scale(float largest) {
-  constexpr u32 kAboveSevenFourths = 0x1fffff; // 448 is 1.75 * 2^8.
+  constexpr u32 kAboveSevenFourths = 0x1fffff;  // 448 is 1.75 * 2^8.
   const int exponent = int((__float_as_uint(largest) + kAboveSevenFourths) >> 23) - 8;
   return is_finite(largest) ? __uint_as_float(max(exponent, 1) << 23) : not_a_number();
 }
@@ -106,12 +109,12 @@ DEVICE float invert_power(float power) {
 //
 // With t the larger of a value's binade and the block's scale, E2M1's spacing there is t / 2. That is also the
 // spacing of bf16 around 96 t, so adding and subtracting 96 t rounds to it, ties to even: four instructions a pair.
-DEVICE void round_to_mxfp4(Pairs &x) {
+DEVICE void round_to_mxfp4(Pairs& x) {
   constexpr u32 kExponents = 0x7f80 * kBothHalves;
   constexpr u32 kSigns = 0x8000 * kBothHalves;
   constexpr u32 kNinetySix = 0x42c0 * kBothHalves;
-  constexpr u32 kLargestValue = 0x7f40 * kBothHalves; // 6 * 2^125
-  constexpr int kHeadroom = 16;                       // Binades that keep 96 t finite.
+  constexpr u32 kLargestValue = 0x7f40 * kBothHalves;  // 6 * 2^125
+  constexpr int kHeadroom = 16;                        // Binades that keep 96 t finite.
 
   u32 largest_pairs[2] = {x.pair[0], x.pair[1]};
   UNROLL

@@ -3,7 +3,8 @@
 #include "common.cuh"
 
 // Leaves every thread with the largest of each of `values`. A kernel may call this once.
-template <int kWarps, int kCount> DEVICE void block_max(u32 (&values)[kCount]) {
+template <int kWarps, int kCount>
+DEVICE void block_max(u32 (&values)[kCount]) {
   UNROLL
   for (int i = 0; i < kCount; i++) {
     values[i] = __reduce_max_sync(kAllLanes, values[i]);
@@ -23,7 +24,8 @@ template <int kWarps, int kCount> DEVICE void block_max(u32 (&values)[kCount]) {
 }
 
 // Of non-negative floats, which order as their bits do, with NaN above all.
-template <int kWarps> DEVICE float block_max(float value) {
+template <int kWarps>
+DEVICE float block_max(float value) {
   u32 bits[1] = {__float_as_uint(value)};
   block_max<kWarps>(bits);
   return __uint_as_float(bits[0]);

@@ -4,28 +4,30 @@
 #include "output.cuh"
 
 // What remains to be applied of a token's tensor scale, where there is one.
-DEVICE float token_factor(const OutputArgs &args, int batch, int token) {
+DEVICE float token_factor(const OutputArgs& args, int batch, int token) {
   return sum_part(*args.token_scale.at<float>(batch, min(token, int(args.tokens) - 1)));
 }
 
-template <typename Out> struct RowPair {
-  const OutputArgs &args;
+template <typename Out>
+struct RowPair {
+  const OutputArgs& args;
   int row;
   RowEpilogue even;
   RowEpilogue odd;
 
   // The sums must have their token's factor already.
-  DEVICE void store(typename Out::Storage *to, float2 sums, bool present) const {
+  DEVICE void store(typename Out::Storage* to, float2 sums, bool present) const {
     Out::store_pair(args, to, row, make_float2(even.apply(sums.x), odd.apply(sums.y)), present);
   }
 };
 
-template <typename Out, typename Weight, typename Decode> struct PendingRowPair {
+template <typename Out, typename Weight, typename Decode>
+struct PendingRowPair {
   int row;
   PendingEpilogue epilogues[2];
   Decode decoders[2];
 
-  DEVICE void load(const OutputArgs &args, const PackedArgs &weight, int batch, int even_row) {
+  DEVICE void load(const OutputArgs& args, const PackedArgs& weight, int batch, int even_row) {
     row = even_row;
     UNROLL
     for (int i = 0; i < 2; i++) {
@@ -34,7 +36,7 @@ template <typename Out, typename Weight, typename Decode> struct PendingRowPair 
     }
   }
 
-  DEVICE RowPair<Out> resolve(const OutputArgs &args) const {
+  DEVICE RowPair<Out> resolve(const OutputArgs& args) const {
     return {args, row, epilogues[0].resolve(args, decoders[0].row_factor()),
             epilogues[1].resolve(args, decoders[1].row_factor())};
   }

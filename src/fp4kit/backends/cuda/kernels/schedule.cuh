@@ -8,7 +8,7 @@ struct Work {
   int first_row;
   int first_token;
   int tokens;
-  int rank; // In the split of K.
+  int rank;  // In the split of K.
   int first_step;
   int end_step;
 };
@@ -17,12 +17,13 @@ struct Work {
 //
 // Tokens vary fastest, within bands of about kBandTokens. So blocks that run together share weights and activations,
 // and both come from L2.
-template <int kRows, int kTokens, int kSteps, int kSplit> struct Schedule {
+template <int kRows, int kTokens, int kSteps, int kSplit>
+struct Schedule {
   static constexpr int kBandTokens = 1024;
   static constexpr u32 kBand = ceil_div(kBandTokens, kTokens);
   static constexpr int kMostSteps = ceil_div(kSteps, kSplit);
 
-  DEVICE static Work locate(const OutputArgs &args, u32 index) {
+  DEVICE static Work locate(const OutputArgs& args, u32 index) {
     const u32 row_blocks = ceil_div(args.rows, kRows);
     const u32 token_blocks = ceil_div(args.tokens, kTokens);
     Work work;

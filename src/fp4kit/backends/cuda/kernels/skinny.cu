@@ -17,7 +17,7 @@ using Operand = OPERAND_TYPE;
 using Out = OUTPUT;
 constexpr Rounding kRounding = ROUNDING;
 constexpr int kTerms = TERMS;
-constexpr int kTiles = TILES; // A power of two.
+constexpr int kTiles = TILES;  // A power of two.
 constexpr int kGroups = GROUPS;
 constexpr int kRowWarps = ROW_WARPS;
 constexpr int kStepWarps = STEP_WARPS;
@@ -53,7 +53,7 @@ struct Params {
 };
 
 struct Shared {
-  alignas(8) float partial[kStepWarps][kTokens][kRows + 4]; // The padding spreads a quad's tokens over the banks.
+  alignas(8) float partial[kStepWarps][kTokens][kRows + 4];  // The padding spreads a quad's tokens over the banks.
   Barrier received;
   Sum sum;
 };
@@ -98,7 +98,7 @@ struct Lane {
     }
   }
 
-  DEVICE void load(Step &step, int turn) const {
+  DEVICE void load(Step& step, int turn) const {
     if (!has_turn(turn)) {
       return;
     }
@@ -118,7 +118,7 @@ struct Lane {
     }
   }
 
-  DEVICE void multiply(const Step &step) {
+  DEVICE void multiply(const Step& step) {
     Terms<kTerms> operands[kGroups];
     UNROLL
     for (int group = 0; group < kGroups; group++) {
@@ -135,7 +135,7 @@ struct Lane {
         for (int group = 0; group < kGroups; group++) {
           UNROLL
           for (int t = 0; t < kTerms; t++) {
-            const Pairs &term = operands[group].term[t];
+            const Pairs& term = operands[group].term[t];
             mma<Operand>(sums[tile][group], fragment, term.pair[i], term.pair[i + 1]);
           }
         }
@@ -160,17 +160,17 @@ DEVICE int finishing_token(int index) {
 
 // Adds up the warps' sums, and then the cluster's. Few warps run this and nothing hides their latency, so it has no
 // branch for each token.
-DEVICE void finish(Shared &shared, const Work &work, const RowPair<Out> &rows, Out::Storage *destination) {
+DEVICE void finish(Shared& shared, const Work& work, const RowPair<Out>& rows, Out::Storage* destination) {
   float sums[2 * kThreadTokens] = {};
   UNROLL
   for (int i = 0; i < kThreadTokens * kStepWarps; i++) {
-    const float *partial = shared.partial[i / kThreadTokens][min(finishing_token(i % kThreadTokens), kTokens - 1)];
-    const float2 part = reinterpret_cast<const float2 *>(partial)[threadIdx.x % kRowPairs];
+    const float* partial = shared.partial[i / kThreadTokens][min(finishing_token(i % kThreadTokens), kTokens - 1)];
+    const float2 part = reinterpret_cast<const float2*>(partial)[threadIdx.x % kRowPairs];
     sums[i % kThreadTokens * 2] += part.x;
     sums[i % kThreadTokens * 2 + 1] += part.y;
   }
   if constexpr (kSplit > 1) {
-    shared.sum.exchange(sums, shared.received, work.rank, threadIdx.x);
+    shared.sum.exchange(sums, &shared.received, work.rank, threadIdx.x);
   }
   if (rows.args.token_scale.data) {
     UNROLL
@@ -205,7 +205,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
   }
   lane.weight.pin();
   const int result_row = work.first_row + threadIdx.x % kRowPairs * 2;
-  Out::Storage *destination =
+  Out::Storage* destination =
       params.output.out.at<Out::Storage>(work.batch, work.first_token + finishing_token(0), result_row);
   pin(destination);
 
@@ -214,7 +214,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
   }
   if constexpr (kSplit > 1) {
     if (threadIdx.x == 0) {
-      Sum::init(shared->received, work.rank);
+      Sum::init(&shared->received, work.rank);
     }
     cluster_arrive();
   }
@@ -246,7 +246,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
       }
     }
   }
-  admit_next_kernel();
 
   lane.write_sums(shared->partial[step_warp], row_in_block);
   __syncthreads();

@@ -15,24 +15,26 @@ constexpr int kWarps = kThreads / kWarpSize;
 
 struct Params {
   X::Args x;
-  View given_scale;     // A tensor scale that comes with x, if any.
-  u8 *staged;           // [batch, term, token, chunk, 32]
-  float *token_factors; // [batch, token]: the NVFP4 tensor scale found here, or see Staging<E4m3>.
-  u16 *chunk_factors;   // [batch, token, chunk]
+  View given_scale;      // A tensor scale that comes with x, if any.
+  u8* staged;            // [batch, term, token, chunk, 32]
+  float* token_factors;  // [batch, token]: the NVFP4 tensor scale found here, or see Staging<E4m3>.
+  u16* chunk_factors;    // [batch, token, chunk]
   i64 tokens;
 };
 
 // A thread's chunks of a token, as `convert` makes them. The first stays in registers. Lanes past the end of the row
 // repeat its last chunk, which changes no maximum.
-template <typename Convert> struct Chunks {
+template <typename Convert>
+struct Chunks {
   const X x;
   const Convert convert;
   const decltype(convert(X::Raw{})) first;
 
-  DEVICE Chunks(const X &x, const X::Raw &raw, Convert convert) : x(x), convert(convert), first(convert(raw)) {}
+  DEVICE Chunks(const X& x, const X::Raw& raw, Convert convert) : x(x), convert(convert), first(convert(raw)) {}
 
   // Calls body(chunk, values), in whole warps.
-  template <typename Body> DEVICE void for_each(Body body) const {
+  template <typename Body>
+  DEVICE void for_each(Body body) const {
     body(threadIdx.x, first);
     if constexpr (X::kChunks > kThreads) {
       ROLLED
@@ -43,20 +45,21 @@ template <typename Convert> struct Chunks {
   }
 };
 
-DEVICE void store_chunk(const Params &params, i64 row, int chunk, const u32 *words) {
+DEVICE void store_chunk(const Params& params, i64 row, int chunk, const u32* words) {
   using Store = WarpStore<kChunkSize * sizeof(Operand::Storage) / sizeof(u32)>;
   __shared__ Store warps[kWarps];
-  uint4 *vectors = reinterpret_cast<uint4 *>(params.staged) + row * X::kChunks * Store::kVectors;
+  uint4* vectors = reinterpret_cast<uint4*>(params.staged) + row * X::kChunks * Store::kVectors;
   warps[threadIdx.x / kWarpSize].store(words, [&](int lane, int vector) {
     const int of_lane = chunk - lane_index() + lane;
     return of_lane < X::kChunks ? vectors + of_lane * Store::kVectors + vector : nullptr;
   });
 }
 
-template <typename Type> struct Staging {
+template <typename Type>
+struct Staging {
   template <typename Source>
-  DEVICE static void run(const Params &params, const Source &x, const X::Raw &first, int batch, int token) {
-    const Chunks chunks(x, first, [](const X::Raw &raw) { return raw; });
+  DEVICE static void run(const Params& params, const Source& x, const X::Raw& first, int batch, int token) {
+    const Chunks chunks(x, first, [](const X::Raw& raw) { return raw; });
     float scale = scale_or_one(params.given_scale, batch, token);
     if constexpr (kRounding == Rounding::Fp8) {
       scale = fp8_scale(largest_of_token<Source>(chunks));
@@ -68,7 +71,7 @@ template <typename Type> struct Staging {
         }
       }
     }
-    chunks.for_each([&](int chunk, const X::Raw &raw) {
+    chunks.for_each([&](int chunk, const X::Raw& raw) {
       const Terms<kTerms> terms = to_operand<X, kRounding, kTerms, DecodedOrder<Nibbles>>(raw, scale);
       UNROLL
       for (int term = 0; term < kTerms; term++) {
@@ -77,9 +80,10 @@ template <typename Type> struct Staging {
     });
   }
 
-  template <typename Source, typename Raws> DEVICE static float largest_of_token(const Raws &chunks) {
+  template <typename Source, typename Raws>
+  DEVICE static float largest_of_token(const Raws& chunks) {
     float largest = 0.0f;
-    chunks.for_each([&](int, const typename Source::Raw &raw) {
+    chunks.for_each([&](int, const typename Source::Raw& raw) {
       largest = max_or_nan(largest, largest_magnitude<kChunkSize>(Source::floats(raw).value));
     });
     return block_max<kWarps>(largest);
@@ -90,10 +94,12 @@ template <typename Type> struct Staging {
 //
 // MXFP4 values must come through unchanged. A block does if its largest value is more than 6 of E4M3's smallest steps.
 // A token with a block that does not is "wide": its factor is 0, and each of its chunks has a factor of its own.
-template <> struct Staging<E4m3> {
+template <>
+struct Staging<E4m3> {
   static constexpr bool kMustBeExact = kRounding != Rounding::Fp8;
 
-  template <typename Source> DEVICE static Floats values(const X::Raw &raw, float scale) {
+  template <typename Source>
+  DEVICE static Floats values(const X::Raw& raw, float scale) {
     if constexpr (Source::kPacked || kMustBeExact) {
       return to_floats<Bf16>(rounded<Source, kRounding, NaturalOrder>(raw, scale));
     } else {
@@ -102,11 +108,11 @@ template <> struct Staging<E4m3> {
   }
 
   template <typename Source>
-  DEVICE static void run(const Params &params, const Source &x, const X::Raw &first, int batch, int token) {
+  DEVICE static void run(const Params& params, const Source& x, const X::Raw& first, int batch, int token) {
     const float scale = X::kPacked ? scale_or_one(params.given_scale, batch, token) : 1.0f;
-    const Chunks chunks(x, first, [scale](const X::Raw &raw) { return values<Source>(raw, scale); });
-    u32 extremes[2] = {}; // The second is negated, so that its maximum is the least chunk's that is not zero.
-    chunks.for_each([&](int, const Floats &floats) {
+    const Chunks chunks(x, first, [scale](const X::Raw& raw) { return values<Source>(raw, scale); });
+    u32 extremes[2] = {};  // The second is negated, so that its maximum is the least chunk's that is not zero.
+    chunks.for_each([&](int, const Floats& floats) {
       const u32 bits = __float_as_uint(largest_magnitude<kChunkSize>(floats.value));
       extremes[0] = max(extremes[0], bits);
       extremes[1] = max(extremes[1], -bits);
@@ -119,7 +125,7 @@ template <> struct Staging<E4m3> {
       params.token_factors[blockIdx.x] = wide ? 0.0f : token_factor;
     }
 
-    chunks.for_each([&](int chunk, const Floats &floats) {
+    chunks.for_each([&](int chunk, const Floats& floats) {
       const float factor = wide ? fp8_scale(largest_magnitude<kChunkSize>(floats.value)) : token_factor;
       store_as_bytes(params, chunk, floats, invert_power(factor));
       if (chunk < X::kChunks) {
@@ -129,11 +135,13 @@ template <> struct Staging<E4m3> {
   }
 
   // Words 0 to 3 meet the low halves of the weight's four words, and 4 to 7 their high halves.
-  DEVICE static void store_as_bytes(const Params &params, int chunk, const Floats &floats, float multiplier) {
+  DEVICE static void store_as_bytes(const Params& params, int chunk, const Floats& floats, float multiplier) {
     u32 words[2 * kChunkWords];
     UNROLL
     for (int i = 0; i < 2 * kChunkWords; i++) {
-      auto value = [&](int byte) { return floats.value[Nibbles::element(i % 4, i / 4 * 4 + byte)] * multiplier; };
+      auto value = [&](int byte) {
+        return floats.value[Nibbles::element(i % 4, i / 4 * 4 + byte)] * multiplier;
+      };
       words[i] = E4m3::pack(value(0), value(1)) | E4m3::pack(value(2), value(3)) << 16;
     }
     store_chunk(params, blockIdx.x, chunk, words);
@@ -144,8 +152,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) stage(const Params params
   const int batch = blockIdx.x / u32(params.tokens);
   const int token = blockIdx.x % u32(params.tokens);
   const X x = X::row(params.x, batch, token);
+  admit_next_kernel();  // This kernel is too short to hide the product's launch otherwise.
   await_previous_kernel();
   const X::Raw first = x.load(min(int(threadIdx.x), X::kChunks - 1));
   Staging<Operand>::run(params, x, first, batch, token);
-  admit_next_kernel();
 }

@@ -6,8 +6,8 @@
 #include "memory.cuh"
 
 constexpr int kWarpgroupSize = 4 * kWarpSize;
-constexpr int kSwizzleBytes = 128; // Activations lie in shared memory as lines of this length, one for each token.
-constexpr int kWgmmaBytes = 32;    // Of each line, for one instruction.
+constexpr int kSwizzleBytes = 128;  // Activations lie in shared memory as lines of this length, one for each token.
+constexpr int kWgmmaBytes = 32;     // Of each line, for one instruction.
 
 // Describes lines that the copy engine has swizzled. `lines` may point at any kWgmmaBytes of the first one.
 DEVICE u64 describe_lines(u32 lines) {
@@ -20,10 +20,11 @@ DEVICE u64 advance_lines(u64 descriptor, int bytes) {
   return descriptor + bytes / 16;
 }
 
-template <int kCount> DEVICE void wgmma(float (&sums)[kCount], const u32 (&weights)[4], u64 lines) {
+template <int kCount>
+DEVICE void wgmma(float (&sums)[kCount], const u32 (&weights)[4], u64 lines, bool accumulate) {
   asm volatile(WGMMA_INSTRUCTION
                : WGMMA_SUMS(sums)
-               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(lines));
+               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(lines), "r"(u32(accumulate)));
 }
 
 // Must come between writing a register and a wgmma that reads it.
@@ -35,6 +36,7 @@ DEVICE void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-template <int kStillRunning> DEVICE void wgmma_wait() {
+template <int kStillRunning>
+DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }

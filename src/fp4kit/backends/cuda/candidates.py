@@ -1,0 +1,121 @@
+"""Every plan that is valid for a problem and fits the chip."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from fp4kit.backends.cuda.chip import RESERVED_SHARED_BYTES, Chip
+from fp4kit.backends.cuda.device_types import has_vectors, is_tiled
+from fp4kit.backends.cuda.launch import CHUNK_SIZE, STEP_SIZE, TOKEN_GROUP, WARP_SIZE, ceil_div
+from fp4kit.backends.cuda.plans import FP8, Arithmetic, GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
+from fp4kit.backends.interface import Dense, LinearProblem, Packed
+from fp4kit.formats.layouts import TILED_TIGHT_SCALES
+from fp4kit.formats.spec import MXFP4
+
+ONE_LAUNCH_TOKENS = 16  # Up to here, rounding to MXFP4 always happens inside the product.
+_MOST_SKINNY_TOKENS = 64
+_GEMM_TOKENS = (16, 32, 64, 96, 128, 192, 256)
+_FP8_TOKENS = (16, 32, 64, 96, 128, 176, 208)
+_MOST_STAGES = 12
+
+
+def candidates(problem: LinearProblem, chip: Chip) -> Iterator[Plan]:
+    if _is_gemv(problem):
+        yield from _gemv_plans(problem)
+        return
+    if problem.m <= _MOST_SKINNY_TOKENS or not chip.has_wgmma:
+        yield from _skinny_plans(problem, chip)
+    wants_one_launch = problem.m <= ONE_LAUNCH_TOKENS and problem.activations == "mxfp4"
+    if problem.m > TOKEN_GROUP and chip.has_wgmma and not wants_one_launch:
+        for arithmetic in _arithmetics(problem):
+            yield from _gemm_plans(problem, chip, arithmetic)
+
+
+def _is_gemv(problem: LinearProblem) -> bool:
+    x, weight = problem.x, problem.weight
+    return (
+        problem.m == 1 and isinstance(x, Packed) and x.format == weight.format and not any(map(is_tiled, (x, weight)))
+    )
+
+
+def _gemv_plans(problem: LinearProblem) -> Iterator[GemvPlan]:
+    chunks = ceil_div(problem.k, CHUNK_SIZE)
+    for lanes in (8, 16, *range(WARP_SIZE, 8 * WARP_SIZE + 1, WARP_SIZE)):
+        if lanes == 8 or lanes < chunks + min(lanes // 2, WARP_SIZE):
+            for team_rows in (4, 8):
+                yield GemvPlan(lanes, max(128 // lanes, 1), team_rows)
+
+
+def _skinny_registers(problem: LinearProblem, tiles: int, groups: int, depth: int, staged: bool) -> int:
+    x = problem.x
+    x_words, converting = 16, 0
+    if not staged:
+        x_words = 5 if isinstance(x, Packed) else 8 * x.dtype.itemsize
+        if isinstance(x, Packed) or problem.activations or exact_arithmetic(problem).terms > 1:
+            converting = 16 * groups * exact_arithmetic(problem).terms
+        if isinstance(x, Dense) and (not has_vectors(x) or (problem.activations and x.dtype != torch.bfloat16)):
+            converting += 32
+    in_flight = depth * (10 * tiles + x_words * groups)
+    return ceil_div(40 + in_flight + converting + 4 * tiles * groups + 2 * tiles, 8) * 8
+
+
+def _skinny_plans(problem: LinearProblem, chip: Chip) -> Iterator[SkinnyPlan]:
+    steps = ceil_div(problem.k, STEP_SIZE)
+    # These two roundings need a whole token's largest value, or divide, which every block would repeat.
+    must_stage = problem.activations in ("fp8", "nvfp4")
+    may_stage = must_stage or (not chip.has_wgmma and problem.m > ONE_LAUNCH_TOKENS and problem.activations is not None)
+    all_groups = [groups for groups in (1, 2, 4) if groups == 1 or problem.m > groups // 2 * TOKEN_GROUP]
+    splits = (1, 2, 3) if chip.has_clusters else (1,)
+    options = ({must_stage, may_stage}, (1, 2, 4), all_groups, (1, 2, 4, 6, 8, 12, 16), splits, (1, 2))
+    for staged, tiles, groups, step_warps, split, depth in itertools.product(*options):
+        turns = ceil_div(ceil_div(steps, split), step_warps)
+        if split > steps or depth > turns or (step_warps > 1 and step_warps >= 2 * ceil_div(steps, split)):
+            continue
+        registers = _skinny_registers(problem, tiles, groups, depth, staged)
+        plan = SkinnyPlan(tiles, groups, 1, step_warps, split, depth, registers, staged)
+        if registers <= 248 and plan.blocks_per_sm and plan.shared_bytes + RESERVED_SHARED_BYTES <= chip.shared_bytes:
+            yield plan
+
+
+def _arithmetics(problem: LinearProblem) -> Iterator[Arithmetic]:
+    yield exact_arithmetic(problem)
+    x, weight = problem.x, problem.weight
+    fits_e4m3 = problem.activations in ("fp8", "mxfp4") or (isinstance(x, Packed) and x.format == MXFP4)
+    # An unprepared weight's rows are checked on the device.
+    may_fit = weight.format == MXFP4 and (not is_tiled(weight) or weight.scale_layout == TILED_TIGHT_SCALES)
+    precise_enough = problem.out.dtype == torch.bfloat16 or problem.activations == "fp8"
+    if fits_e4m3 and may_fit and precise_enough:
+        yield FP8
+
+
+def _gemm_plans(problem: LinearProblem, chip: Chip, arithmetic: Arithmetic) -> Iterator[GemmPlan]:
+    steps, gathers = ceil_div(problem.k, STEP_SIZE), not is_tiled(problem.weight)
+    widths = _FP8_TOKENS if arithmetic == FP8 else _GEMM_TOKENS
+    widest = next((tokens for tokens in widths if tokens >= problem.m), widths[-1])
+    widths = tuple(tokens for tokens in widths if widest // 8 <= tokens <= widest)
+    teamings = ((1, 1), (1, 2), (1, 4), (2, 1), (2, 2), (3, 1), (4, 1))
+    clusters = ((1, 1), (2, 1), (3, 1), (4, 1), (6, 1), (1, 2))
+    step_scales = STEP_SIZE // problem.weight.format.block
+    for tokens, (panels, teams), (split, sharing), blocks in itertools.product(widths, teamings, clusters, (1, 2)):
+        if split * teams > steps or (sharing > 1 and (teams > 1 or tokens < 128)) or (gathers and panels > 2):
+            continue
+        plan = GemmPlan(arithmetic, step_scales, gathers, panels, teams, tokens, split, sharing, blocks)
+        if plan.spare_registers < (56 if arithmetic != FP8 or plan.consumer_registers < 224 else 48):
+            continue
+        if plan.shared_totals and teams > 1:
+            continue
+        room = chip.shared_bytes // blocks - RESERVED_SHARED_BYTES
+        least = max(3, 2 * teams)
+        # A block that does one piece of work has no use for more stages than steps.
+        most = (
+            _MOST_STAGES
+            if split * teams == 1
+            else min(_MOST_STAGES, max(ceil_div(steps, split * teams) * teams, least))
+        )
+        rings = (replace(plan, stages=stages) for stages in range(most, least - 1, -teams))
+        if fitting := next((ring for ring in rings if ring.shared_bytes <= room), None):
+            yield fitting

@@ -60,7 +60,7 @@ def _skinny_registers(problem: LinearProblem, tiles: int, groups: int, depth: in
         if isinstance(x, Dense) and (not has_vectors(x) or (problem.activations and x.dtype != torch.bfloat16)):
             converting += 32
     in_flight = depth * (10 * tiles + x_words * groups)
-    return ceil_div(40 + in_flight + converting + 4 * tiles * groups + 2 * tiles, 8) * 8
+    return ceil_div(36 + in_flight + converting + 4 * tiles * groups + 2 * tiles + 24 * (tiles == 4), 8) * 8
 
 
 def _skinny_plans(problem: LinearProblem, chip: Chip) -> Iterator[SkinnyPlan]:
@@ -71,12 +71,12 @@ def _skinny_plans(problem: LinearProblem, chip: Chip) -> Iterator[SkinnyPlan]:
     all_groups = [groups for groups in (1, 2, 4) if groups == 1 or problem.m > groups // 2 * TOKEN_GROUP]
     splits = (1, 2, 3) if chip.has_clusters else (1,)
     options = ({must_stage, may_stage}, (1, 2, 4), all_groups, (1, 2, 4, 6, 8, 12, 16), splits, (1, 2))
-    for staged, tiles, groups, step_warps, split, depth in itertools.product(*options):
-        turns = ceil_div(ceil_div(steps, split), step_warps)
-        if split > steps or depth > turns or (step_warps > 1 and step_warps >= 2 * ceil_div(steps, split)):
+    for staged, tiles, groups, warps, split, depth in itertools.product(*options):
+        turns = ceil_div(ceil_div(steps, split), warps)
+        if split > steps or depth > turns or (warps > 1 and warps >= 2 * ceil_div(steps, split)):
             continue
         registers = _skinny_registers(problem, tiles, groups, depth, staged)
-        plan = SkinnyPlan(tiles, groups, 1, step_warps, split, depth, registers, staged)
+        plan = SkinnyPlan(tiles, groups, warps, split, depth, registers, staged)
         if registers <= 248 and plan.blocks_per_sm and plan.shared_bytes + RESERVED_SHARED_BYTES <= chip.shared_bytes:
             yield plan
 

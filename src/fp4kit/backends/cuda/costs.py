@@ -116,15 +116,15 @@ def _skinny(problem: LinearProblem, plan: SkinnyPlan, chip: Chip) -> float:
     waves, resident = _residency(blocks, plan.split, blocks_per_sm, chip)
     blocks_on_sm = ceil_div(blocks, chip.sms) if plan.split <= 2 else waves * resident
     steps = ceil_div(ceil_div(problem.k, STEP_SIZE), plan.split)
-    turns = ceil_div(steps, plan.step_warps)
+    turns = ceil_div(steps, plan.warps)
 
     converts = not plan.staged and (problem.activations or isinstance(problem.x, Packed) or arithmetic.terms > 1)
     tile = R["sdec"] * _decoding(problem, arithmetic) + R["smma"] * plan.groups * arithmetic.terms
     turn = plan.tiles * tile + plan.groups * (R["sx"] + (R["sq"] if converts else 0))
-    issuing = (blocks_on_sm * plan.step_warps + 3) // 4 * (turns * turn + R["sblock"])
+    issuing = (blocks_on_sm * plan.warps + 3) // 4 * (turns * turn + R["sblock"])
     waiting = waves * (turns * turn * R["sone"] + ceil_div(turns, plan.depth) * R["slat"])
     activations = blocks_on_sm * steps * min(problem.m, plan.tokens) * R["sl1"]
-    finishing = R["sfin"] * plan.tiles * plan.groups + R["sred"] * plan.step_warps + (R["sx0"] if plan.split > 1 else 0)
+    finishing = R["sfin"] * plan.tiles * plan.groups + R["sred"] * plan.warps + (R["sx0"] if plan.split > 1 else 0)
     return R["s0"] + finishing + _slowest(R["shard"], _reading(problem), issuing, waiting, activations)
 
 

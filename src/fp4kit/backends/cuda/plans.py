@@ -78,8 +78,7 @@ class GemvPlan:
 class SkinnyPlan:
     tiles: int
     groups: int
-    row_warps: int
-    step_warps: int
+    warps: int
     split: int
     depth: int
     registers: int  # What a thread needs, so as not to spill.
@@ -87,7 +86,7 @@ class SkinnyPlan:
 
     @property
     def rows(self) -> int:
-        return self.row_warps * self.tiles * TILE_ROWS
+        return self.tiles * TILE_ROWS
 
     @property
     def tokens(self) -> int:
@@ -95,7 +94,7 @@ class SkinnyPlan:
 
     @property
     def threads(self) -> int:
-        return self.row_warps * self.step_warps * WARP_SIZE
+        return self.warps * WARP_SIZE
 
     @property
     def blocks_per_sm(self) -> int:
@@ -103,7 +102,7 @@ class SkinnyPlan:
 
     @property
     def shared_bytes(self) -> int:
-        partial_sums = self.step_warps * self.tokens * (self.rows + 4) * torch.float32.itemsize
+        partial_sums = self.warps * self.tokens * (self.rows + 4) * torch.float32.itemsize
         token_lanes = min(2 * self.threads // self.rows, self.tokens)
         inbox = _inbox_bytes(token_lanes * self.rows // 2, ceil_div(self.tokens, token_lanes), 2, self.split)
         return partial_sums + _BARRIER_BYTES + inbox

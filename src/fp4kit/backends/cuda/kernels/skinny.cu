@@ -4,8 +4,8 @@
 // its rows and tokens. It therefore owns whole blocks, and decodes weights and rounds activations with no shuffle and
 // no shared memory. kDepth steps are in flight at once.
 //
-// A warp covers kTiles tiles by kGroups token groups. A block is kRowWarps such strips, and kStepWarps warps take
-// turns along K in each. A cluster of kSplit blocks divides K further. Sums meet in shared memory at the end.
+// A block covers kTiles tiles by kGroups token groups, and its kWarps warps take turns along K. A cluster of kSplit
+// blocks divides K further. Sums meet in shared memory at the end.
 #include "mma.cuh"
 #include "row_pair.cuh"
 #include "schedule.cuh"
@@ -19,15 +19,13 @@ constexpr Rounding kRounding = ROUNDING;
 constexpr int kTerms = TERMS;
 constexpr int kTiles = TILES;  // A power of two.
 constexpr int kGroups = GROUPS;
-constexpr int kRowWarps = ROW_WARPS;
-constexpr int kStepWarps = STEP_WARPS;
+constexpr int kWarps = WARPS;
 constexpr int kSplit = SPLIT;
 constexpr int kDepth = DEPTH;
 constexpr bool kWholeBlocks = WHOLE_BLOCKS;
 
-constexpr int kThreads = kRowWarps * kStepWarps * kWarpSize;
-constexpr int kWarpRows = kTiles * kTileRows;
-constexpr int kRows = kRowWarps * kWarpRows;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kRows = kTiles * kTileRows;
 constexpr int kTokens = kGroups * kTokenGroup;
 constexpr int kLaneRows = 2 * kTiles;
 constexpr int kLaneRowSpacing = kTileRows / 2;
@@ -42,8 +40,8 @@ constexpr int kFinishingThreads = kTokenLanes * kRowPairs;
 constexpr int kThreadTokens = ceil_div(kTokens, kTokenLanes);
 using Sum = SplitSum<kFinishingThreads, kThreadTokens, 2, kSplit>;
 
-constexpr int kTurns = ceil_div(Blocks::kMostSteps, kStepWarps);
-constexpr bool kWholeTurns = Weight::kSize % (kStepSize * kStepWarps * kSplit) == 0;
+constexpr int kTurns = ceil_div(Blocks::kMostSteps, kWarps);
+constexpr bool kWholeTurns = Weight::kSize % (kStepSize * kWarps * kSplit) == 0;
 
 struct Params {
   PackedArgs weight;
@@ -53,7 +51,7 @@ struct Params {
 };
 
 struct Shared {
-  alignas(8) float partial[kStepWarps][kTokens][kRows + 4];  // The padding spreads a quad's tokens over the banks.
+  alignas(8) float partial[kWarps][kTokens][kRows + 4];  // The padding spreads a quad's tokens over the banks.
   Barrier received;
   Sum sum;
 };
@@ -75,11 +73,11 @@ struct Lane {
   float sums[kTiles][kGroups][4];
 
   DEVICE bool has_turn(int turn) const {
-    return turn < kTurns && (kWholeTurns || first_step + turn * kStepWarps < end_step);
+    return turn < kTurns && (kWholeTurns || first_step + turn * kWarps < end_step);
   }
 
   DEVICE int chunk_of(int turn) const {
-    return (first_step + turn * kStepWarps) * kStepChunks + lane_in_quad();
+    return (first_step + turn * kWarps) * kStepChunks + lane_in_quad();
   }
 
   DEVICE bool has_row(int r) const {
@@ -88,7 +86,7 @@ struct Lane {
 
   DEVICE void prefetch(int steps) const {
     ROLLED
-    for (int turn = 0; turn * kStepWarps < steps && has_turn(turn); turn++) {
+    for (int turn = 0; turn * kWarps < steps && has_turn(turn); turn++) {
       UNROLL
       for (int r = 0; r < kLaneRows; r++) {
         if (Weight::has_chunk_in_step(chunk_of(turn)) && has_row(r)) {
@@ -143,13 +141,13 @@ struct Lane {
     }
   }
 
-  DEVICE void write_sums(float (&partial)[kTokens][kRows + 4], int row) const {
+  DEVICE void write_sums(float (&partial)[kTokens][kRows + 4]) const {
     UNROLL
     for (int i = 0; i < kTiles * kGroups * 4; i++) {
       const int tile = i / 4 / kGroups;
       const int group = i / 4 % kGroups;
       const int token = group * kTokenGroup + 2 * lane_in_quad() + i % 2;
-      partial[token][row + tile * kTileRows + i % 4 / 2 * kLaneRowSpacing] = sums[tile][group][i % 4];
+      partial[token][quad_index() + tile * kTileRows + i % 4 / 2 * kLaneRowSpacing] = sums[tile][group][i % 4];
     }
   }
 };
@@ -163,7 +161,7 @@ DEVICE int finishing_token(int index) {
 DEVICE void finish(Shared& shared, const Work& work, const RowPair<Out>& rows, Out::Storage* destination) {
   float sums[2 * kThreadTokens] = {};
   UNROLL
-  for (int i = 0; i < kThreadTokens * kStepWarps; i++) {
+  for (int i = 0; i < kThreadTokens * kWarps; i++) {
     const float* partial = shared.partial[i / kThreadTokens][min(finishing_token(i % kThreadTokens), kTokens - 1)];
     const float2 part = reinterpret_cast<const float2*>(partial)[threadIdx.x % kRowPairs];
     sums[i % kThreadTokens * 2] += part.x;
@@ -190,11 +188,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   const Work work = Blocks::locate(params.output, blockIdx.x);
   const int rows = params.output.rows;
-  const int step_warp = warp_index() / kRowWarps;
-  const int row_in_block = warp_index() % kRowWarps * kWarpRows + quad_index();
-  const int row = work.first_row + row_in_block;
+  const int warp = warp_index();
+  const int row = work.first_row + quad_index();
 
-  Lane lane{Weight::row(params.weight, work.batch, row), rows - row, work.first_step + step_warp, work.end_step};
+  Lane lane{Weight::row(params.weight, work.batch, row), rows - row, work.first_step + warp, work.end_step};
   int tokens[kGroups];
   UNROLL
   for (int group = 0; group < kGroups; group++) {
@@ -247,7 +244,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
     }
   }
 
-  lane.write_sums(shared->partial[step_warp], row_in_block);
+  lane.write_sums(shared->partial[warp]);
   __syncthreads();
   if constexpr (kSplit > 1) {
     cluster_wait();

@@ -1,15 +1,22 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+SANITIZER ?= compute-sanitizer
 KERNELS = $(shell find src tests -name '*.cu' -o -name '*.cuh')
 
-.PHONY: bench test lint format
+.PHONY: bench test sanitize lint format
 
 bench: $(VENV)/.plots
 	$(BIN)/fp4kit bench $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+
+sanitize: export PYTHONPATH := src:tests
+sanitize: $(VENV)/.dev
+	$(BIN)/python tests/cuda/sanitize.py --precompile
+	$(SANITIZER) --tool memcheck --error-exitcode 1 $(BIN)/python tests/cuda/sanitize.py $(ARGS)
+	$(SANITIZER) --tool racecheck --error-exitcode 1 $(BIN)/python tests/cuda/sanitize.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

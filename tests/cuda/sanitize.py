@@ -1,0 +1,123 @@
+"""Every kernel and every kind of plan, once each on a small ragged problem, for compute-sanitizer. See `make sanitize`.
+
+Torch's kernels are slow under the sanitizer, so operands are made on the CPU and results are checked there.
+"""
+
+import argparse
+import itertools
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+from torch import bfloat16, float16, float32
+
+import fp4kit
+from fp4kit.backends.cuda import conversions
+from fp4kit.backends.cuda.chip import H100, chip_of
+from fp4kit.backends.cuda.compiler import build
+from fp4kit.backends.cuda.plans import FP8, GemmPlan, GemvPlan
+from fp4kit.formats.spec import FORMATS
+from support.cases import PREPARED_SCALES, Case, moved
+from support.contract import assert_same_bits
+from support.plan_runs import GPU, checked_plan, with_few_sms
+from support.plans import all_candidates, covering, launches, plan_name
+
+PRODUCTS = (
+    Case(1, 37, 48, "nvfp4", x="nvfp4", batch=2, bias=float32, scaled=True, misaligned=True),
+    Case(1, 21, 2880, "mxfp4", "plain/aiter", x="mxfp4"),
+    Case(3, 37, 96, "mxfp4", activations="mxfp4", misaligned=True),
+    Case(7, 67, 1040, "nvfp4", "plain/nvidia", "nvfp4", batch=2, bias=bfloat16),
+    Case(19, 70, 1056, "mxfp4", "tiled_narrow", x=float16, bias=float16, scaled=True),
+    Case(70, 131, 1040, "nvfp4", x=float32, scaled=True, misaligned=True),
+    Case(70, 80, 1088, "mxfp4", "aiter", x="mxfp4", scaled=True),
+    Case(130, 262, 1056, "nvfp4", "tiled", batch=2, bias=bfloat16),
+    Case(135, 131, 1056, "mxfp4", activations="mxfp4", batch=2),
+    Case(211, 262, 1056, "mxfp4", "tiled_tight", "fp8", bias=float32),
+)
+# Each quantizes its x to the format, and dequantizes its weight.
+CONVERSIONS = (
+    Case(7, 37, 96, "mxfp4", "plain/aiter", batch=2, misaligned=True),
+    Case(5, 70, 1056, "mxfp4", "tiled", x=float32, batch=2),
+    Case(7, 37, 48, "nvfp4", x=float16, batch=3, scaled=True, misaligned=True),
+    Case(9, 70, 1056, "nvfp4", "plain/nvidia", batch=2),
+)
+
+
+def _traits(case, plan):
+    kind = type(plan), getattr(plan, "arithmetic", None)
+    yield case, kind
+    if isinstance(plan, GemvPlan):
+        yield kind, plan.lanes < 32, plan.lanes > 32
+    elif isinstance(plan, GemmPlan):
+        yield plan.arithmetic == FP8, plan.gathers, plan.split > 1, plan.teams > 1, plan.sharing
+        yield "panels", plan.panels
+        yield "totals", plan.shared_totals > 0
+    else:
+        yield kind, plan.split, plan.warps > 1
+        yield from (("tiles", plan.tiles), ("groups", plan.groups), ("depth", plan.depth))
+
+
+def _conversion_launches(case, chip):
+    problem, shape = case.problem(), (case.batch, case.m, case.k)
+    yield conversions.quantize_launch(problem.x, shape, FORMATS[case.format].recipes[0], None)
+    yield conversions.dequantize_launch(problem.weight, (case.batch, case.n, case.k), case.x)
+    if case.format == "nvfp4":
+        yield conversions.largest_finite_launch(problem.x, shape, chip.sms)
+
+
+def precompile(plans, chip):
+    products = (launch for case, plan in plans for launch in launches(case.problem(), plan, chip))
+    others = (launch for case in CONVERSIONS for launch in _conversion_launches(case, chip))
+    sources = {launch.source for launch in itertools.chain(products, others)}
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        images = list(pool.map(build, sources, itertools.repeat(chip.target)))
+    print(f"{len(images)} kernels for {chip.target} are in the cache")
+
+
+def run_product(case, plan, chip):
+    operands = case.operands()
+    if getattr(plan, "arithmetic", None) == FP8:
+        # Some tiles take the exact path, and some scan for zero blocks.
+        if case.activations == "mxfp4":
+            operands.x[..., -1, :32] *= 2.0**20
+        if case.layout not in PREPARED_SCALES:
+            plain = case.plain_weight()
+            plain._scales[..., -1, -1] = 90
+            operands = operands._replace(weight=case.laid_out(plain))
+    checked_plan(case, plan, with_few_sms(chip), operands)
+
+
+def run_conversions(case):
+    x, weight, *_ = case.operands()
+    packed = fp4kit.quantize(moved(x, GPU, case.misaligned), case.format)
+    assert_same_bits(moved(packed, "cpu"), fp4kit.quantize(x, case.format))
+    assert_same_bits(moved(weight, GPU, case.misaligned).dequantize(case.x).cpu(), weight.dequantize(case.x))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--precompile", action="store_true", help="only fill the disk cache, on all cores")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the cases whose names contain this")
+    options = parser.parse_args()
+    # Otherwise tensors lie inside one large allocation, and an overrun goes unseen.
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    if not (options.precompile or torch.cuda.is_available()):
+        parser.error("there is no CUDA GPU")
+    chip = chip_of(GPU) if torch.cuda.is_available() else H100
+    plans = covering(all_candidates(PRODUCTS, chip), _traits)
+    if options.precompile:
+        precompile(plans, chip)
+        return
+
+    runs = [(f"{case}-{plan_name(plan)}", run_product, (case, plan, chip)) for case, plan in plans]
+    runs += [(f"{case}-conversions", run_conversions, (case,)) for case in CONVERSIONS]
+    runs = [run for run in runs if options.only in run[0]]
+    for number, (name, run, arguments) in enumerate(runs, 1):
+        print(f"[{number}/{len(runs)}] {name}", flush=True)
+        torch.manual_seed(0)
+        run(*arguments)
+    print(f"{len(runs)} cases gave the right results")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""The planner and the launches that it leads to, without a GPU."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fp4kit.backends.cuda import planner
+from fp4kit.backends.cuda.candidates import candidates
+from fp4kit.backends.cuda.chip import H100, REGISTERS_PER_SM, RESERVED_SHARED_BYTES
+from fp4kit.backends.cuda.launch import POINTER, STEP_SIZE, WARP_SIZE, ceil_div
+from fp4kit.backends.cuda.planner import choose_plan
+from fp4kit.backends.cuda.plans import FP8, WARPGROUP_SIZE, GemmPlan, GemvPlan, SkinnyPlan
+from fp4kit.backends.cuda.products import staging_for
+from support.cases import PREPARED_SCALES, Case
+from support.makers import ACTIVATIONS, BLOCK, FLOAT_DTYPES
+from support.plans import AMPERE_AS_PTX, OTHER_CHIPS, launches
+
+every_chip = pytest.mark.parametrize("chip", [H100, *OTHER_CHIPS, AMPERE_AS_PTX], ids=lambda chip: chip.target)
+
+MOST_THREADS, MOST_CLUSTER_BLOCKS, MOST_BOX_LINES = 1024, 8, 256
+MOST_KERNELS_FOR_A_WEIGHT = 16
+
+
+def _odd_case(draw):
+    def size(bits):
+        return int(2 ** draw.uniform(0, bits))
+
+    format = draw.choice(list(BLOCK))
+    x = draw.choice([*FLOAT_DTYPES, *FLOAT_DTYPES, *BLOCK])
+    activations = None if x in BLOCK else draw.choice(ACTIVATIONS)
+    n, k = size(18), size(12) * max(BLOCK.get(name, 0) for name in (format, x, activations))
+    prepared = list(PREPARED_SCALES) if format == "mxfp4" else ["tiled"] * 3
+    layout = draw.choice(["plain", "plain/nvidia", "aiter" if n % 16 == k % 64 == 0 else "plain/aiter", *prepared])
+    m, batch = draw.choice([1, size(6), size(15)]), draw.choice([1, 1, size(7)])
+    out, bias = (draw.choice([None, None, *FLOAT_DTYPES]) for _ in range(2))
+    return Case(m, n, k, format, layout, activations, x, out, batch, bias, draw.random() < 0.5, draw.random() < 0.2)
+
+
+def _odd_problems(count, seed):
+    draw = random.Random(seed)
+    return [_odd_case(draw).problem() for _ in range(count)]
+
+
+def _assert_valid_launch(launch, chip):
+    assert 0 < launch.blocks < 2**31
+    assert 0 < launch.threads <= MOST_THREADS
+    assert launch.threads % WARP_SIZE == 0
+    assert launch.cluster <= (MOST_CLUSTER_BLOCKS if chip.has_clusters else 1)
+    assert launch.blocks % launch.cluster == 0
+    assert launch.shared_bytes + RESERVED_SHARED_BYTES <= chip.shared_bytes
+    assert all(field is POINTER or 0 <= field < 2**63 for field in launch.fields)
+    if box := launch.box:
+        assert box.lines <= MOST_BOX_LINES
+        assert box.lines % 8 == 0  # The swizzle's period.
+        assert all(0 < size < 2**32 for size in box.shape)
+        assert all(stride * box.element_bytes in range(16, 2**40, 16) for stride in box.strides)
+
+
+def _assert_valid_gemm(problem, plan, chip):
+    assert chip.has_wgmma
+    assert plan.split * plan.teams <= ceil_div(problem.k, STEP_SIZE)
+    assert plan.sharing == 1 or plan.split * plan.teams == 1
+    assert plan.stages % plan.teams == 0
+    assert plan.stages >= 2 * plan.teams  # A team holds one stage while it waits for the next.
+    assert plan.blocks_per_sm * (plan.shared_bytes + RESERVED_SHARED_BYTES) <= chip.shared_bytes
+    assert plan.blocks_per_sm * plan.threads * plan.launch_registers <= REGISTERS_PER_SM
+    traded = plan.producer_registers + plan.consumers * plan.consumer_registers
+    assert traded * WARPGROUP_SIZE <= plan.threads * plan.launch_registers
+    assert plan.gathers == (problem.weight.code_layout.name != "prepared")
+    if plan.arithmetic == FP8:
+        assert problem.weight.format.name == "mxfp4"
+        assert plan.gathers or problem.weight.scale_layout.key == "tiled_tight"
+        assert problem.activations in ("fp8", "mxfp4") or problem.x.format.name == "mxfp4"
+
+
+def _assert_valid(problem, plan, chip):
+    for launch in launches(problem, plan, chip):
+        _assert_valid_launch(launch, chip)
+    assert plan.blocks_per_sm >= 1
+    if isinstance(plan, GemvPlan):
+        assert problem.m == 1
+        assert problem.x.format == problem.weight.format
+        assert plan.team_rows <= min(plan.lanes, WARP_SIZE)
+    elif isinstance(plan, SkinnyPlan):
+        assert plan.split <= ceil_div(problem.k, STEP_SIZE)
+        assert plan.staged or problem.activations not in ("fp8", "nvfp4")
+    else:
+        _assert_valid_gemm(problem, plan, chip)
+
+
+@every_chip
+def test_odd_problems_get_valid_plans(chip):
+    for problem in _odd_problems(300 if chip == H100 else 80, chip.capability + chip.as_ptx):
+        _assert_valid(problem, choose_plan(problem, chip), chip)
+
+
+def test_every_candidate_is_valid():
+    kinds = set()
+    for problem in _odd_problems(60, seed=0):
+        for plan in candidates(problem, H100):
+            _assert_valid(problem, plan, H100)
+            kinds.add(type(plan))
+    assert kinds == {GemvPlan, SkinnyPlan, GemmPlan}
+
+
+def test_a_plan_depends_on_the_problem_and_the_chip_alone(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: pytest.fail("the planner asked for a GPU"))
+    problems = _odd_problems(40, seed=1)
+    plans = [choose_plan(problem, H100) for problem in problems]
+    planner._cheapest.cache_clear()
+    elsewhere = [replace(problem, device=torch.device("cuda", 3)) for problem in reversed(problems)]
+    assert [choose_plan(problem, H100) for problem in elsewhere] == plans[::-1]
+
+
+@pytest.mark.parametrize("chip", [H100, OTHER_CHIPS[0]], ids=lambda chip: chip.target)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(1, 4096, 4096, "nvfp4", "tiled"),
+        Case(1, 2880, 2880, "mxfp4", "aiter", "mxfp4"),
+        Case(1, 4096, 14336, "mxfp4", "tiled_tight", "fp8", x=torch.float16),
+    ],
+    ids=str,
+)
+def test_a_weight_needs_few_kernels_for_every_m(case, chip):
+    problem = case.problem()
+    problems = (replace(problem, m=m) for m in range(1, 4097))
+    sources = {launch.source for each in problems for launch in launches(each, choose_plan(each, chip), chip)}
+    assert len(sources) <= MOST_KERNELS_FOR_A_WEIGHT
+
+
+@every_chip
+@pytest.mark.parametrize("layout", ["aiter", "tiled_tight"])
+def test_mxfp4_activations_take_one_launch_for_few_tokens_and_never_three(chip, layout):
+    for n, k in ((2880, 512), (2112, 7168), (28672, 4096)):
+        for m in (1, 4, 9, 16, 17, 64, 256, 4096):
+            problem = Case(m, n, k, "mxfp4", layout, "mxfp4").problem()
+            assert len(launches(problem, choose_plan(problem, chip), chip)) <= (1 if m <= 16 else 2)
+
+
+@pytest.mark.parametrize("activations", ACTIVATIONS)
+def test_scratch_does_not_depend_on_n(format, activations):
+    small, large = (Case(50, n, 1056, format, "plain", activations, torch.float32).problem() for n in (8, 1 << 20))
+    stagings = {(staging_for(small, plan), staging_for(large, plan)) for plan in candidates(large, H100)}
+    sizes = [(first.scratch_bytes, second.scratch_bytes) for first, second in stagings - {(None, None)}]
+    assert sizes
+    assert all(first == second <= 2 * 50 * 1056 * torch.float32.itemsize for first, second in sizes)

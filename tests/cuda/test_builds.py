@@ -14,7 +14,7 @@ from fp4kit.backends.cuda.plans import FP8
 from fp4kit.bench import headline, layers
 from support.cases import Case
 from support.machine_code import dump, parameter_bytes, parse, writes_under_running_wgmma
-from support.plans import OTHER_CHIPS, covering, launches
+from support.plans import OTHER_CHIPS, all_candidates, covering, for_each_plan, launches
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -133,3 +133,13 @@ def test_build(chip, launch, plan):
 
     local_bytes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
     assert set(local_bytes) == {"0"}, f"{plan}\n{log}"
+
+
+def _teaming(case, plan):
+    return [(plan.gathers, plan.panels, plan.teams)]
+
+
+@for_each_plan(covering(all_candidates([Case(65, 256, 1024, layout=name) for name in ("plain", "tiled")]), _teaming))
+def test_gemms_that_the_planner_seldom_chooses_compile(case, plan):
+    ptx, _ = compile_source(launches(case.problem(), plan, H100)[-1].source, "compute_90a")
+    assert b"wgmma.mma_async" in ptx

@@ -40,7 +40,7 @@ class Layout:
 
     @property
     def spread(self) -> float:
-        """A promise that no scale byte is above 128 and that each row's lie within this many binades, if finite."""
+        """If finite, a promise that non-zero blocks have scale bytes up to 128, within this many binades in a row."""
         return math.inf
 
     @property

@@ -33,6 +33,11 @@ def _scale_ranges(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return torch.stack((lowest, highest), dim=-1)
 
 
+def _highest(ranges: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """An all-zero block's scale counts only if it is the one byte whose 16-bit multiplier is infinite."""
+    return ranges.amax().maximum((scales * (scales == NARROW_HIGHEST_SCALE + 1)).amax())
+
+
 def _tightest_layout(spread: int, highest: int) -> Layout:
     promising = (TILED_TIGHT_SCALES, TILED_NARROW_SCALES) if highest <= NARROW_HIGHEST_SCALE else ()
     return next((layout for layout in promising if spread <= layout.spread), TILED_SCALES)
@@ -60,7 +65,9 @@ def tile(tensor: FP4Tensor) -> FP4Tensor:
             ranges = _scale_ranges(slab._codes, slab._scales)
             trailer[matrices, TRAILER_BYTES * rows.start : TRAILER_BYTES * rows.stop] = ranges.flatten(1)
             spread = ranges[..., 1] - ranges[..., 0]
-            spread_and_highest = spread_and_highest.maximum(torch.stack((spread.amax(), slab._scales.amax())))
+            spread_and_highest = spread_and_highest.maximum(
+                torch.stack((spread.amax(), _highest(ranges, slab._scales)))
+            )
 
     leading = tensor.shape[:-2]
     return FP4Tensor(

@@ -10,7 +10,7 @@ import torch
 
 from fp4kit.backends.cuda.chip import RESERVED_SHARED_BYTES, Chip
 from fp4kit.backends.cuda.device_types import has_vectors, is_tiled
-from fp4kit.backends.cuda.launch import CHUNK_SIZE, STEP_SIZE, TOKEN_GROUP, WARP_SIZE, ceil_div
+from fp4kit.backends.cuda.launch import CHUNK_SIZE, PANEL_ROWS, STEP_SIZE, TOKEN_GROUP, WARP_SIZE, ceil_div
 from fp4kit.backends.cuda.plans import FP8, Arithmetic, GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
 from fp4kit.backends.interface import Dense, LinearProblem, Packed
 from fp4kit.formats.layouts import TILED_TIGHT_SCALES
@@ -58,9 +58,13 @@ def _skinny_registers(problem: LinearProblem, tiles: int, groups: int, depth: in
         if isinstance(x, Packed) or problem.activations or exact_arithmetic(problem).terms > 1:
             converting = 16 * groups * exact_arithmetic(problem).terms
         if isinstance(x, Dense) and (not has_vectors(x) or (problem.activations and x.dtype != torch.bfloat16)):
-            converting += 32
+            converting += 32 * groups
     in_flight = depth * (10 * tiles + x_words * groups)
-    return ceil_div(36 + in_flight + converting + 4 * tiles * groups + 2 * tiles + 24 * (tiles == 4), 8) * 8
+    weight = problem.weight
+    ragged = not is_tiled(weight) and (problem.n % PANEL_ROWS or problem.k % STEP_SIZE)
+    ragged = ragged or weight.scale_layout.key == "nvidia" or not weight.aligned
+    for_each_tile = 4 * groups + (8 if tiles == 4 else 2) + (10 if ragged else 0)
+    return ceil_div(36 + in_flight + converting + tiles * for_each_tile, 8) * 8
 
 
 def _skinny_plans(problem: LinearProblem, chip: Chip) -> Iterator[SkinnyPlan]:
@@ -74,6 +78,8 @@ def _skinny_plans(problem: LinearProblem, chip: Chip) -> Iterator[SkinnyPlan]:
     for staged, tiles, groups, warps, split, depth in itertools.product(*options):
         turns = ceil_div(ceil_div(steps, split), warps)
         if split > steps or depth > turns or (warps > 1 and warps >= 2 * ceil_div(steps, split)):
+            continue
+        if split > 1 and tiles * groups > 2 * warps:  # Too many sums in each thread to exchange from registers.
             continue
         registers = _skinny_registers(problem, tiles, groups, depth, staged)
         plan = SkinnyPlan(tiles, groups, warps, split, depth, registers, staged)
@@ -94,9 +100,9 @@ def _arithmetics(problem: LinearProblem) -> Iterator[Arithmetic]:
 
 def _gemm_plans(problem: LinearProblem, chip: Chip, arithmetic: Arithmetic) -> Iterator[GemmPlan]:
     steps, gathers = ceil_div(problem.k, STEP_SIZE), not is_tiled(problem.weight)
-    widths = _FP8_TOKENS if arithmetic == FP8 else _GEMM_TOKENS
-    widest = next((tokens for tokens in widths if tokens >= problem.m), widths[-1])
-    widths = tuple(tokens for tokens in widths if widest // 8 <= tokens <= widest)
+    menu = _FP8_TOKENS if arithmetic == FP8 else _GEMM_TOKENS
+    widest = next((tokens for tokens in menu if tokens >= problem.m), menu[-1])
+    widths = [tokens for tokens in menu if widest // 8 <= tokens <= widest]
     teamings = ((1, 1), (1, 2), (1, 4), (2, 1), (2, 2), (3, 1), (4, 1))
     clusters = ((1, 1), (2, 1), (3, 1), (4, 1), (6, 1), (1, 2))
     step_scales = STEP_SIZE // problem.weight.format.block
@@ -104,7 +110,7 @@ def _gemm_plans(problem: LinearProblem, chip: Chip, arithmetic: Arithmetic) -> I
         if split * teams > steps or (sharing > 1 and (teams > 1 or tokens < 128)) or (gathers and panels > 2):
             continue
         plan = GemmPlan(arithmetic, step_scales, gathers, panels, teams, tokens, split, sharing, blocks)
-        if plan.spare_registers < (56 if arithmetic != FP8 or plan.consumer_registers < 224 else 48):
+        if plan.spare_registers < (64 if arithmetic != FP8 else 56 if plan.consumer_registers < 224 else 40):
             continue
         if plan.shared_totals and teams > 1:
             continue

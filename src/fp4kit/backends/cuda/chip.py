@@ -26,7 +26,7 @@ class Chip:
 
     @property
     def has_clusters(self) -> bool:
-        """And dependent launch, and bulk prefetch."""
+        """And dependent launch."""
         return self.capability >= 90
 
     @property

@@ -84,8 +84,9 @@ def compile_source(source: Source, target: str, *options: str) -> tuple[bytes, s
 
 def cache_folder() -> Path:
     if folder := os.environ.get("FP4KIT_CACHE_DIR"):
-        return Path(os.path.expanduser(folder))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fp4kit"
+        return Path(folder)
+    home_cache = os.path.expanduser("~/.cache")  # noqa: PTH111 (Path's own raises where there is no home)
+    return Path(os.environ.get("XDG_CACHE_HOME") or home_cache) / "fp4kit"
 
 
 def _cache_file(source: Source, target: str) -> Path:

@@ -1,68 +1,86 @@
 """Estimates of a plan's time in microseconds. Only their order matters.
 
-Each is a fixed part plus the slowest of several resources. The rates were fitted to timings on an H100.
+Each is a fixed part plus the slowest of several resources. The constants are a least-squares fit to H100 timings of
+many plans on many shapes, so read each as a rate in this model and not as a measurement by itself.
 """
 
 from __future__ import annotations
 
 import math
 
-import torch
-
 from fp4kit.backends.cuda.chip import RESERVED_SHARED_BYTES, Chip
-from fp4kit.backends.cuda.device_types import is_tiled, scale_spread
+from fp4kit.backends.cuda.device_types import scale_spread
 from fp4kit.backends.cuda.launch import CHUNK_SIZE, STEP_SIZE, WARP_SIZE, ceil_div
 from fp4kit.backends.cuda.plans import FP8, Arithmetic, GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
 from fp4kit.backends.cuda.products import staging_for
 from fp4kit.backends.interface import LinearProblem, Packed
 from fp4kit.formats.spec import NVFP4
 
-R = dict(
-    mem=3.2e6,
-    stage0=1.2,
-    stage1=2.5e6,
-    nv=1.15,
-    wide=1.25,
-    f8=0.7,
-    ghard=4.0,
-    shard=2.5,
-    g0=1.6,
-    gten=0.00225,
-    gdec=0.14,
-    gmix=0.55,
-    glat=0.22,
-    glat2=0.5,
-    gin=95e3,
-    gl2=8e6,
-    gepi=0.003,
-    gtile=0.3,
-    gx=0.3,
-    gx1=0.006,
-    gteam=0.1,
-    ggat=0.1,
-    ggat0=0.5,
-    gcrowd=0.15,
-    gpro=0.2,
-    gring=0.6,
-    s0=1.1,
-    sdec=0.11,
-    smma=0.025,
-    sx=0.06,
-    sq=0.1,
-    slat=0.45,
-    sone=1.8,
-    sblock=0.3,
-    sx0=0.3,
-    sl1=0.004,
-    sfin=0.03,
-    sred=0.01,
-    v0=1.0,
-    vrow=0.03,
-    vvec=0.06,
-    vblock=0.08,
-    vlat=0.8,
-    vhard=4.0,
-)
+_SCHEDULERS = 4  # In an SM.
+_MEMORY_BYTES_PER_US = 3.2e6
+
+
+class _Staging:
+    fixed = 1.78
+    bytes_per_us = 2950000.0
+
+
+class _Decoding:
+    """Relative to narrow MXFP4 as 16-bit floats."""
+
+    nvfp4 = 1.21
+    any_mxfp4 = 1.22
+    to_fp8 = 1.17
+
+
+class _Gemv:
+    fixed = 0.974
+    sharpness = 5.91
+    row_round = 0.0365
+    vector_round = 0.0481
+    warp = 0.192
+    load_latency = 0.781
+    revisiting = 0.214  # Memory is slower when each row is read in several short pieces.
+    tail = 0.101  # Of a block's life, while the chip drains.
+
+
+class _Skinny:
+    fixed = 0.893
+    sharpness = 1.97
+    decode_tile = 0.0949
+    multiply_fragment = 0.0206
+    load_group = 0.0282
+    convert_group = 0.0659
+    warp = 0.263
+    lone_warp = 1.27  # Its slowdown with no other to fill its stalls.
+    load_latency = 0.311
+    token_step = 0.00452  # Through L1.
+    finish_fragment = 0.0251
+    finish_warp = 0.0126
+    exchange = 0.723
+
+
+class _Gemm:
+    fixed = 0.99
+    sharpness = 6.38
+    token_step = 0.00248  # For one panel, on the 16-bit tensor cores.
+    promoting = 0.467  # Extra, on the FP8 ones.
+    decode_step = 0.141
+    tensor_interference = 0.63  # Decoding and the tensor cores share the register file.
+    lone_decode_step = 0.184
+    lone_tensor_share = 0.509
+    sm_bytes_per_us = 164000.0
+    l2_bytes_per_us = 17000000.0
+    gather_step = 0.0882
+    fill_latency = 0.418
+    crowding = 0.0741  # With room for two, the scheduler may put two blocks on one SM while another idles.
+    tile = 0.297
+    store_token = 0.0023
+    exchange = 0.545
+    exchange_token = 0.00406
+    team = 0.1
+    scan = 0.455
+    scan_step = 0.0231
 
 
 def cost(problem: LinearProblem, plan: Plan, chip: Chip) -> float:
@@ -70,32 +88,32 @@ def cost(problem: LinearProblem, plan: Plan, chip: Chip) -> float:
         return _gemv(problem, plan, chip)
     product = _skinny(problem, plan, chip) if isinstance(plan, SkinnyPlan) else _gemm(problem, plan, chip)
     if staging := staging_for(problem, plan):
-        return product + R["stage0"] + (2 * problem.batch * problem.m * problem.k + staging.scratch_bytes) / R["stage1"]
+        moved = 2 * problem.batch * problem.m * problem.k + staging.scratch_bytes
+        return product + _Staging.fixed + moved / _Staging.bytes_per_us
     return product
 
 
-def _slowest(hardness: float, *times: float) -> float:
+def _slowest(sharpness: float, *times: float) -> float:
     """A maximum that also feels the others, since resources never overlap perfectly."""
-    return float(sum(time**hardness for time in times) ** (1 / hardness))
+    return float(sum(time**sharpness for time in times) ** (1 / sharpness))
 
 
 def _reading(problem: LinearProblem) -> float:
-    return problem.batch * problem.n * problem.k * (1 / 2 + 1 / problem.weight.format.block) / R["mem"]
+    return problem.batch * problem.n * problem.k * (1 / 2 + 1 / problem.weight.format.block) / _MEMORY_BYTES_PER_US
 
 
 def _decoding(problem: LinearProblem, arithmetic: Arithmetic) -> float:
-    """Relative to prepared MXFP4 as bf16."""
     if arithmetic == FP8:
-        return R["f8"]
+        return _Decoding.to_fp8
     if problem.weight.format == NVFP4:
-        return R["nv"]
-    return 1.0 if math.isfinite(scale_spread(problem.weight)) else R["wide"]
+        return _Decoding.nvfp4
+    return 1.0 if math.isfinite(scale_spread(problem.weight)) else _Decoding.any_mxfp4
 
 
 def _residency(blocks: int, cluster: int, blocks_per_sm: int, chip: Chip) -> tuple[int, int]:
-    """How many rounds the blocks take, and how many share the busiest SM in one."""
+    """How many waves the blocks take, and how many share the busiest SM in one."""
     # Clusters cannot straddle the chip's groups of SMs, so large ones leave some SMs unused.
-    sms = chip.sms if cluster <= 2 else chip.sms * (10 if cluster <= 4 else 9) // 11
+    sms = chip.sms if cluster <= 2 else max(chip.sms * (30 if cluster <= 4 else 27) // 33, 1)
     slots = max(sms * blocks_per_sm // cluster, 1) * cluster
     return ceil_div(blocks, slots), ceil_div(min(blocks, slots), sms)
 
@@ -104,9 +122,11 @@ def _gemv(problem: LinearProblem, plan: GemvPlan, chip: Chip) -> float:
     blocks = problem.batch * ceil_div(problem.n, plan.rows)
     waves, _ = _residency(blocks, 1, plan.blocks_per_sm, chip)
     rounds = ceil_div(problem.k, CHUNK_SIZE * plan.lanes)
-    warp = rounds * (plan.team_rows * R["vrow"] + R["vvec"]) + R["vblock"]
-    issuing = ceil_div(blocks, chip.sms) * plan.threads / WARP_SIZE / 4 * warp
-    return R["v0"] + _slowest(R["vhard"], _reading(problem), issuing, waves * (rounds * R["vlat"] + warp))
+    warp = rounds * (plan.team_rows * _Gemv.row_round + _Gemv.vector_round) + _Gemv.warp
+    life = rounds * _Gemv.load_latency + warp
+    issuing = ceil_div(blocks, chip.sms) * plan.threads / WARP_SIZE / _SCHEDULERS * warp
+    reading = _reading(problem) * (1 + _Gemv.revisiting * (1 - 1 / rounds) * WARP_SIZE / plan.lanes)
+    return _Gemv.fixed + _Gemv.tail * life + _slowest(_Gemv.sharpness, reading, issuing, waves * life)
 
 
 def _skinny(problem: LinearProblem, plan: SkinnyPlan, chip: Chip) -> float:
@@ -119,13 +139,17 @@ def _skinny(problem: LinearProblem, plan: SkinnyPlan, chip: Chip) -> float:
     turns = ceil_div(steps, plan.warps)
 
     converts = not plan.staged and (problem.activations or isinstance(problem.x, Packed) or arithmetic.terms > 1)
-    tile = R["sdec"] * _decoding(problem, arithmetic) + R["smma"] * plan.groups * arithmetic.terms
-    turn = plan.tiles * tile + plan.groups * (R["sx"] + (R["sq"] if converts else 0))
-    issuing = (blocks_on_sm * plan.warps + 3) // 4 * (turns * turn + R["sblock"])
-    waiting = waves * (turns * turn * R["sone"] + ceil_div(turns, plan.depth) * R["slat"])
-    activations = blocks_on_sm * steps * min(problem.m, plan.tokens) * R["sl1"]
-    finishing = R["sfin"] * plan.tiles * plan.groups + R["sred"] * plan.warps + (R["sx0"] if plan.split > 1 else 0)
-    return R["s0"] + finishing + _slowest(R["shard"], _reading(problem), issuing, waiting, activations)
+    multiplying = _Skinny.multiply_fragment * plan.groups * arithmetic.terms
+    tile = _Skinny.decode_tile * _decoding(problem, arithmetic) + multiplying
+    turn = plan.tiles * tile + plan.groups * (_Skinny.load_group + (_Skinny.convert_group if converts else 0))
+    issuing = ceil_div(blocks_on_sm * plan.warps, _SCHEDULERS) * (turns * turn + _Skinny.warp)
+    waiting = waves * (turns * turn * _Skinny.lone_warp + ceil_div(turns, plan.depth) * _Skinny.load_latency)
+    activations = blocks_on_sm * steps * min(problem.m, plan.tokens) * _Skinny.token_step
+
+    finishing = _Skinny.finish_fragment * plan.tiles * plan.groups + _Skinny.finish_warp * plan.warps
+    if plan.split > 1:
+        finishing += _Skinny.exchange
+    return _Skinny.fixed + finishing + _slowest(_Skinny.sharpness, _reading(problem), issuing, waiting, activations)
 
 
 def _gemm(problem: LinearProblem, plan: GemmPlan, chip: Chip) -> float:
@@ -133,27 +157,35 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, chip: Chip) -> float:
     blocks = problem.batch * row_blocks * ceil_div(problem.m, plan.tokens) * plan.split
     waves, resident = _residency(blocks, plan.split * plan.sharing, plan.blocks_per_sm, chip)
     steps = ceil_div(ceil_div(problem.k, STEP_SIZE), plan.split)
+    turns = ceil_div(steps, plan.teams)
 
-    tensor = R["gten"] * plan.tokens * plan.arithmetic.terms * plan.arithmetic.dtype.itemsize / 2
+    tensor = _Gemm.token_step * plan.tokens * plan.arithmetic.terms * plan.arithmetic.dtype.itemsize / 2
     decoding = _decoding(problem, plan.arithmetic)
     panel_step = max(
-        tensor * (1 + (R["gpro"] if plan.arithmetic == FP8 else 0)), R["gdec"] * decoding + R["gmix"] * tensor
+        tensor * (1 + _Gemm.promoting if plan.arithmetic == FP8 else 1),
+        _Gemm.decode_step * decoding + _Gemm.tensor_interference * tensor,
     )
-    issuing = resident * steps * plan.panels * panel_step
-    one_warp = ceil_div(steps, plan.teams) * (R["glat"] * decoding + R["glat2"] * tensor)
-    filling = resident * steps * plan.stage_bytes / R["gin"]
-    gathering = steps * plan.panels * R["ggat"] if plan.gathers else 0
-    ring = steps * R["gring"] / (plan.stages - plan.teams)
-    from_l2 = blocks * steps * plan.stage_bytes / plan.sharing / R["gl2"] / waves
-    main_loop = _slowest(R["ghard"], issuing, one_warp, filling, gathering, ring, from_l2, _reading(problem) / waves)
+    main_loop = _slowest(
+        _Gemm.sharpness,
+        resident * steps * plan.panels * panel_step,
+        turns * (_Gemm.lone_decode_step * decoding + _Gemm.lone_tensor_share * tensor),
+        resident * steps * plan.stage_bytes / _Gemm.sm_bytes_per_us,
+        blocks / waves * steps * plan.stage_bytes / plan.sharing / _Gemm.l2_bytes_per_us,
+        steps * plan.panels * _Gemm.gather_step if plan.gathers else 0,
+        steps * _Gemm.fill_latency / (plan.stages - plan.teams),
+        _reading(problem) / waves,
+    )
+    if plan.blocks_per_sm > resident and plan.split == 1:
+        main_loop *= 1 + _Gemm.crowding
+    return _Gemm.fixed + waves * (main_loop + _around_main_loop(plan, turns))
 
-    finishing = R["gtile"] + R["gepi"] * plan.tokens * plan.panels / plan.split
+
+def _around_main_loop(plan: GemmPlan, turns: int) -> float:
+    time = _Gemm.tile + _Gemm.store_token * plan.tokens * plan.panels / plan.split
     if plan.split > 1:
-        finishing += R["gx"] + R["gx1"] * plan.tokens * plan.consumers
+        time += _Gemm.exchange + _Gemm.exchange_token * plan.tokens * plan.consumers
     if plan.teams > 1:
-        finishing += R["gteam"] * plan.teams
+        time += _Gemm.team * plan.teams
     if plan.gathers and plan.arithmetic == FP8:
-        finishing += R["ggat0"]
-    # With room for two, the scheduler may put two blocks on one SM while another idles.
-    crowding = R["gcrowd"] if plan.blocks_per_sm > resident and plan.split == 1 else 0
-    return R["g0"] + waves * (main_loop * (1 + crowding) + finishing)
+        time += _Gemm.scan + _Gemm.scan_step * turns
+    return time

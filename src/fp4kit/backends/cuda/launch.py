@@ -45,4 +45,5 @@ class Launch:
     cluster: int = 1
     overlaps: bool = True  # The kernel calls `await_previous_kernel`, so it may start early.
     shares_sms: bool = False  # With a GEMM, whose blocks would otherwise avoid this kernel's SMs and crowd the rest.
+    registers: int = 0  # Warps that trade registers wait for ever unless the kernel was allotted this many.
     box: Box | None = None  # For a second argument, a tensor map.

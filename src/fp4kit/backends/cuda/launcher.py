@@ -43,7 +43,7 @@ def _on_device(index: int) -> Iterator[None]:
 
 
 @functools.cache
-def _function(source: Source, target: str, index: int, shared_bytes: int, shares_sms: bool) -> Any:
+def _function(source: Source, target: str, index: int, shared_bytes: int, shares_sms: bool, registers: int) -> Any:
     image, names = build(source, target), driver.CUfunction_attribute
     with _on_device(index):
         module = _checked(driver.cuModuleLoadData(image))
@@ -53,6 +53,8 @@ def _function(source: Source, target: str, index: int, shared_bytes: int, shares
         )
         if shares_sms:
             _checked(driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))
+        if _checked(driver.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_NUM_REGS, function)) < registers:
+            raise RuntimeError(f"this NVRTC gave {source.name} fewer than the {registers} registers that it trades")
     return function
 
 
@@ -119,7 +121,9 @@ class Launcher:
     def __init__(self, launch: Launch, device: torch.device, chip: Chip | None = None) -> None:
         chip = chip or chip_of(device)
         self._index = torch.cuda.current_device() if device.index is None else device.index
-        self._function = _function(launch.source, chip.target, self._index, launch.shared_bytes, launch.shares_sms)
+        self._function = _function(
+            launch.source, chip.target, self._index, launch.shared_bytes, launch.shares_sms, launch.registers
+        )
         self._config = _configuration(launch, chip)
         self._stream = 0
         self._slots = [slot for slot, field in enumerate(launch.fields) if field is POINTER]

@@ -9,7 +9,8 @@ from fp4kit.backends.cuda.candidates import candidates
 from fp4kit.backends.cuda.chip import Chip
 from fp4kit.backends.cuda.costs import cost
 from fp4kit.backends.cuda.plans import Plan
-from fp4kit.backends.interface import LinearProblem
+from fp4kit.backends.cuda.products import copy_engine_can_read
+from fp4kit.backends.interface import Dense, LinearProblem
 
 # A plan is chosen for the next of these, and serves every M up to it. That bounds the kernels that a weight needs.
 _PLANNED_TOKENS = (1, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
@@ -20,7 +21,10 @@ def planned_tokens(m: int) -> int:
 
 
 def choose_plan(problem: LinearProblem, chip: Chip) -> Plan:
-    return _cheapest(replace(problem, m=planned_tokens(problem.m)), chip)
+    m, x = planned_tokens(problem.m), problem.x
+    if isinstance(x, Dense) and problem.batch > 1 and copy_engine_can_read(problem):
+        x = replace(x, strides=(m * x.strides[1], *x.strides[1:]))  # The larger matrices must not overlap either.
+    return _cheapest(replace(problem, m=m, x=x), chip)
 
 
 @functools.lru_cache(4096)

@@ -22,6 +22,7 @@ from fp4kit.backends.interface import Dense, LinearProblem
 
 _WGMMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 _WGMMA_BYTES = 32
+_LEADING_STAGES = 99
 # What memory delivers between two kernels. More is evicted, or delays the kernel that is still running.
 _PREFETCH_BYTES = 3 << 20
 # The longest runs of the FP8 tensor cores that keep the contract when all products have one sign, by activations.
@@ -142,6 +143,7 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, fields: Fields, staging: Stagi
         tokens=plan.tokens,
         shared_totals=plan.shared_totals,
         stages=plan.stages,
+        leading_stages=_LEADING_STAGES,
         split=plan.split,
         sharing=plan.sharing,
         whole_blocks=problem.n % (plan.rows * plan.sharing) == 0,
@@ -161,4 +163,6 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, fields: Fields, staging: Stagi
     blocks = works if plan.split * plan.teams > 1 else min(works, slots) * plan.sharing
     fields = (*fields, POINTER, POINTER, works, _prefetch_steps(problem, plan.rows, plan.split, blocks))
     box = _activation_box(problem, plan, staging)
-    return Launch(source, fields, blocks, plan.threads, shared_bytes, plan.split * plan.sharing, box=box)
+    registers = plan.launch_registers if plan.consumer_registers > plan.launch_registers else 0
+    cluster = plan.split * plan.sharing
+    return Launch(source, fields, blocks, plan.threads, shared_bytes, cluster, registers=registers, box=box)

@@ -120,8 +120,8 @@ DEVICE void admit_next_kernel() {
 #endif
 }
 
-// Until this returns a kernel must not touch global memory, other than to prefetch it into L2. Admitting the next one
-// any sooner would let a whole queue of kernels settle unevenly on the SMs.
+// Until this returns a kernel must not touch global memory, other than to prefetch it into L2. For a product, admitting
+// the next one any sooner would let a whole queue of kernels settle unevenly on the SMs.
 DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

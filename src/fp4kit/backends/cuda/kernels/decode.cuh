@@ -73,7 +73,7 @@ struct Decoder {
       constexpr int kTopExponent = 30;
       return max(min(int(byte) - highest_scale + kTopExponent, kTopExponent), 0) * kExponentUnit;
     } else if constexpr (kNarrow) {
-      return (byte + 126) * kExponentUnit;
+      return (byte + 126) * kExponentUnit;  // An all-zero block may wrap into the sign, which is harmless.
     } else {
       const u32 scale = byte * kExponentUnit;
       return Bf16::fma(scale, 0, scale);  // Byte 255 has become infinity, and this makes it NaN.

@@ -7,7 +7,7 @@
 //   consumer warpgroups   codes -> registers -> decode -> wgmma against the stage's activations -> epilogue
 //
 // The activations arrive in the order in which the codes decode: as they are for a prepared weight, and otherwise from
-// stage.cu. One warp cannot decode fast enough to keep its tensor core busy, so a block has two consumers or more: on
+// stage.cu. One warp cannot decode fast enough to keep its tensor core busy, so most blocks have several consumers: on
 // different panels, or as teams on different steps. A cluster either splits K further, to fill the chip, or shares its
 // activations, to spare L2.
 #include "gemm_fp8.cuh"
@@ -21,9 +21,16 @@ constexpr bool kHasSpareRegisters = !kSame<Operand, E4m3> || kThreadSums <= 64;
 DEVICE void store_sums(Sums& sums, const RowPair<Out>& rows, const Work& work, int own_rank) {
   const OutputArgs& output = rows.args;
   if (output.token_scale.data) {
+    // The warp loads each factor once. A load for each of a lane's tokens would run out of registers.
+    float factors[ceil_div(kTokens, kWarpSize)];
+    UNROLL
+    for (int token = 0; token < kTokens; token += kWarpSize) {
+      factors[token / kWarpSize] = token_factor(output, work.batch, work.first_token + token + lane_index());
+    }
     UNROLL
     for (int index = 0; index < kThreadTokens; index++) {
-      const float factor = token_factor(output, work.batch, work.first_token + Consumer::token(index));
+      constexpr int kIndicesPerLoad = kWarpSize / kTokenGroup * 2;
+      const float factor = __shfl_sync(kAllLanes, factors[index / kIndicesPerLoad], Consumer::token(index) % kWarpSize);
       sums[Consumer::sum_index(index, 0)] *= factor;
       sums[Consumer::sum_index(index, 1)] *= factor;
     }

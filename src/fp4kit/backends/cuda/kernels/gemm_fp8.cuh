@@ -67,11 +67,19 @@ struct MainLoop<E4m3> {
       __syncwarp();  // Keeps the loads below from rising to where there are no registers for them.
     }
 
+    // A unit above 1 is applied by itself, since its product with a token's factor could overflow.
+    const float units[2] = {decoders[0].unit(), decoders[1].unit()};
     UNROLL
     for (int index = 0; index < kThreadTokens; index++) {
       const float factor = token_factors[Consumer::token(index)];
-      sums[Consumer::sum_index(index, 0)] *= factor * decoders[0].unit();
-      sums[Consumer::sum_index(index, 1)] *= factor * decoders[1].unit();
+      sums[Consumer::sum_index(index, 0)] *= factor * fminf(units[0], 1.0f);
+      sums[Consumer::sum_index(index, 1)] *= factor * fminf(units[1], 1.0f);
+    }
+    if (!Weight::kNarrow && fmaxf(units[0], units[1]) > 1.0f) {
+      UNROLL
+      for (int i = 0; i < kThreadSums; i++) {
+        sums[Consumer::sum_index(i / 2, i % 2)] *= fmaxf(units[i % 2], 1.0f);
+      }
     }
   }
 

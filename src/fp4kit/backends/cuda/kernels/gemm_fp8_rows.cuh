@@ -8,7 +8,6 @@
 struct Fp8Decoder {
   static constexpr int kTopExponent = 6;
   static constexpr int kSpread = 11;
-  static constexpr int kHighestScale = 128;  // Keeps `unit` times any token's factor finite.
 
   int highest_scale;
 
@@ -53,7 +52,7 @@ struct ScaleRange {
   }
 
   DEVICE bool fits() const {
-    return highest <= Fp8Decoder::kHighestScale && highest <= lowest + Fp8Decoder::kSpread;
+    return highest != E8m0::kNan && highest <= lowest + Fp8Decoder::kSpread;
   }
 };
 

@@ -22,6 +22,9 @@ DEVICE void fill_stages(Shared& shared, Cursor& cursor, const Work& work, Fill f
 DEVICE void copy_activations(Shared& shared, Cursor& cursor, const TensorMap& map, const Work& work) {
   const int first_token = sharing_rank() * (kTokens / kSharing);
   fill_stages(shared, cursor, work, [&](int stage, int step) {
+    if (!Weight::kTiled && stage == LEADING_STAGES && cursor.parity == 0) {
+      shared.filled[0].wait(0);  // Or the first gathered weights would queue behind a whole ring of activations.
+    }
     if (elect_one()) {
       shared.filled[stage].arrive_and_expect(sizeof(StageActivations));
       UNROLL
@@ -126,8 +129,11 @@ DEVICE void gather_codes(Shared& shared, Cursor& cursor, const Params& params, c
 }
 
 // Two warps take turns, each with a run of steps in flight. A barrier's parity means nothing to a warp that is two
-// laps ahead, so a run is shorter than the ring.
-constexpr int kScaleRun = smaller(ceil_div(24, LaneRows::kCount), kStages - 1);
+// laps ahead. So a run is shorter than the ring, and since teams drain their stages in any order, it either meets
+// every team or always the same ones.
+constexpr int kScalesInFlight = LaneRows::kCount > 24 ? LaneRows::kCount : 24;  // What a lane has registers for.
+constexpr int kLongestRun = smaller(kScalesInFlight / LaneRows::kCount, kStages - 1);
+constexpr int kScaleRun = kLongestRun >= kTeams ? kLongestRun : kTeams / 2;
 
 DEVICE void gather_scales(Shared& shared, Cursor& cursor, bool& own_turn, const Params& params, const Work& work) {
   const LaneRows rows(params, work);

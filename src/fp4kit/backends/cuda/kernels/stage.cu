@@ -9,7 +9,6 @@ using X = X_OPERAND;
 using Operand = OPERAND_TYPE;
 using Nibbles = NIBBLES;
 constexpr Rounding kRounding = ROUNDING;
-constexpr int kTerms = TERMS;
 constexpr int kThreads = THREADS;
 constexpr int kWarps = kThreads / kWarpSize;
 
@@ -57,6 +56,8 @@ DEVICE void store_chunk(const Params& params, i64 row, int chunk, const u32* wor
 
 template <typename Type>
 struct Staging {
+  static constexpr int kTerms = TERMS;
+
   template <typename Source>
   DEVICE static void run(const Params& params, const Source& x, const X::Raw& first, int batch, int token) {
     const Chunks chunks(x, first, [](const X::Raw& raw) { return raw; });

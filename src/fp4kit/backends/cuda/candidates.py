@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from fp4kit.backends.cuda.chip import RESERVED_SHARED_BYTES, Chip
+from fp4kit.backends.cuda.chip import MOST_REGISTERS, RESERVED_SHARED_BYTES, Chip
 from fp4kit.backends.cuda.device_types import has_vectors, is_tiled
 from fp4kit.backends.cuda.launch import CHUNK_SIZE, PANEL_ROWS, STEP_SIZE, TOKEN_GROUP, WARP_SIZE, ceil_div
 from fp4kit.backends.cuda.plans import FP8, Arithmetic, GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
@@ -21,6 +21,10 @@ _MOST_SKINNY_TOKENS = 64
 _GEMM_TOKENS = (16, 32, 64, 96, 128, 192, 256)
 _FP8_TOKENS = (16, 32, 64, 96, 128, 176, 208)
 _MOST_STAGES = 12
+_TEAMINGS = ((1, 1), (1, 2), (1, 4), (2, 1), (2, 2), (3, 1), (4, 1))  # Panels and teams.
+_CLUSTERS = ((1, 1), (2, 1), (3, 1), (4, 1), (6, 1), (1, 2))  # Blocks that split K, and blocks that share tokens.
+_LEAST_SHARED_TOKENS = 128  # Below this, keeping two blocks in step costs more than it saves.
+_MOST_GATHERED_PANELS = 2  # The producer has no registers for more.
 
 
 def candidates(problem: LinearProblem, chip: Chip) -> Iterator[Plan]:
@@ -51,6 +55,7 @@ def _gemv_plans(problem: LinearProblem) -> Iterator[GemvPlan]:
 
 
 def _skinny_registers(problem: LinearProblem, tiles: int, groups: int, depth: int, staged: bool) -> int:
+    """An upper estimate, checked against the compiler by the build tests."""
     x = problem.x
     x_words, converting = 16, 0
     if not staged:
@@ -62,8 +67,8 @@ def _skinny_registers(problem: LinearProblem, tiles: int, groups: int, depth: in
     in_flight = depth * (10 * tiles + x_words * groups)
     weight = problem.weight
     ragged = not is_tiled(weight) and (problem.n % PANEL_ROWS or problem.k % STEP_SIZE)
-    ragged = ragged or weight.scale_layout.key == "nvidia" or not weight.aligned
-    for_each_tile = 4 * groups + (8 if tiles == 4 else 2) + (10 if ragged else 0)
+    holds_addresses = ragged or weight.scale_layout.key == "nvidia" or not weight.aligned
+    for_each_tile = 4 * groups + (8 if tiles == 4 else 2) + (10 if holds_addresses else 0)
     return ceil_div(36 + in_flight + converting + tiles * for_each_tile, 8) * 8
 
 
@@ -83,7 +88,7 @@ def _skinny_plans(problem: LinearProblem, chip: Chip) -> Iterator[SkinnyPlan]:
             continue
         registers = _skinny_registers(problem, tiles, groups, depth, staged)
         plan = SkinnyPlan(tiles, groups, warps, split, depth, registers, staged)
-        if registers <= 248 and plan.blocks_per_sm and plan.shared_bytes + RESERVED_SHARED_BYTES <= chip.shared_bytes:
+        if registers <= MOST_REGISTERS and plan.blocks_per_sm and plan.shared_bytes <= _shared_room(chip, 1):
             yield plan
 
 
@@ -103,25 +108,34 @@ def _gemm_plans(problem: LinearProblem, chip: Chip, arithmetic: Arithmetic) -> I
     menu = _FP8_TOKENS if arithmetic == FP8 else _GEMM_TOKENS
     widest = next((tokens for tokens in menu if tokens >= problem.m), menu[-1])
     widths = [tokens for tokens in menu if widest // 8 <= tokens <= widest]
-    teamings = ((1, 1), (1, 2), (1, 4), (2, 1), (2, 2), (3, 1), (4, 1))
-    clusters = ((1, 1), (2, 1), (3, 1), (4, 1), (6, 1), (1, 2))
     step_scales = STEP_SIZE // problem.weight.format.block
-    for tokens, (panels, teams), (split, sharing), blocks in itertools.product(widths, teamings, clusters, (1, 2)):
-        if split * teams > steps or (sharing > 1 and (teams > 1 or tokens < 128)) or (gathers and panels > 2):
+    for tokens, (panels, teams), (split, sharing), blocks in itertools.product(widths, _TEAMINGS, _CLUSTERS, (1, 2)):
+        if split * teams > steps or (gathers and panels > _MOST_GATHERED_PANELS):
+            continue
+        if sharing > 1 and (teams > 1 or tokens < _LEAST_SHARED_TOKENS):
             continue
         plan = GemmPlan(arithmetic, step_scales, gathers, panels, teams, tokens, split, sharing, blocks)
-        if plan.spare_registers < (64 if arithmetic != FP8 else 56 if plan.consumer_registers < 224 else 40):
-            continue
-        if plan.shared_totals and teams > 1:
-            continue
-        room = chip.shared_bytes // blocks - RESERVED_SHARED_BYTES
-        least = max(3, 2 * teams)
-        # A block that does one piece of work has no use for more stages than steps.
-        most = (
-            _MOST_STAGES
-            if split * teams == 1
-            else min(_MOST_STAGES, max(ceil_div(steps, split * teams) * teams, least))
-        )
-        rings = (replace(plan, stages=stages) for stages in range(most, least - 1, -teams))
-        if fitting := next((ring for ring in rings if ring.shared_bytes <= room), None):
-            yield fitting
+        if _has_registers(plan) and (ring := _with_deepest_ring(plan, steps, chip)):
+            yield ring
+
+
+def _has_registers(plan: GemmPlan) -> bool:
+    """With fewer to spare, ptxas spills or serialises the wgmmas."""
+    if plan.arithmetic != FP8:
+        return plan.spare_registers >= 64
+    return plan.spare_registers >= (56 if plan.consumer_registers < 224 else 40) and not (
+        plan.shared_totals and plan.teams > 1
+    )
+
+
+def _with_deepest_ring(plan: GemmPlan, steps: int, chip: Chip) -> GemmPlan | None:
+    least, most = max(3, 2 * plan.teams), _MOST_STAGES
+    if plan.split * plan.teams > 1:
+        # The block does one piece of work, and has no use for more stages than steps.
+        most = min(most, max(ceil_div(steps, plan.split * plan.teams) * plan.teams, least))
+    rings = (replace(plan, stages=stages) for stages in range(most, least - 1, -plan.teams))
+    return next((ring for ring in rings if ring.shared_bytes <= _shared_room(chip, plan.blocks_per_sm)), None)
+
+
+def _shared_room(chip: Chip, blocks_per_sm: int) -> int:
+    return chip.shared_bytes // blocks_per_sm - RESERVED_SHARED_BYTES

@@ -9,6 +9,7 @@ import torch
 
 OLDEST_CAPABILITY = 80
 REGISTERS_PER_SM = 65536
+MOST_REGISTERS = 248  # For a thread: they are granted in eights.
 THREADS_PER_SM = 1536  # The least among the supported chips.
 RESERVED_SHARED_BYTES = 1024  # For each resident block.
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fp4kit.backends.cuda.chip import REGISTERS_PER_SM, THREADS_PER_SM
+from fp4kit.backends.cuda.chip import MOST_REGISTERS, REGISTERS_PER_SM, THREADS_PER_SM
 from fp4kit.backends.cuda.device_types import scale_spread
 from fp4kit.backends.cuda.launch import PANEL_ROWS, STEP_SIZE, TILE_ROWS, TOKEN_GROUP, WARP_SIZE, ceil_div
 from fp4kit.backends.interface import Dense, LinearProblem
@@ -16,6 +16,7 @@ from fp4kit.formats.spec import NVFP4
 WARPGROUP_SIZE = 4 * WARP_SIZE
 _BARRIER_BYTES = 8
 _MOST_SUM_REGISTERS = 192
+_REGISTERS_TO_REACH_TOTALS = 16  # Those in shared memory.
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def exact_arithmetic(problem: LinearProblem) -> Arithmetic:
 
 
 def _granted(registers: int) -> int:
-    return min(registers // 8 * 8, 248)
+    return min(registers // 8 * 8, MOST_REGISTERS)
 
 
 def _blocks_that_fit(threads: int, registers: int) -> int:
@@ -150,7 +151,7 @@ class GemmPlan:
         """FP8 keeps every sum twice. This many of each thread's second copies do not fit in its registers."""
         if self.arithmetic != FP8 or self.tokens <= _MOST_SUM_REGISTERS:
             return 0
-        return self.tokens - _MOST_SUM_REGISTERS + 16
+        return self.tokens - _MOST_SUM_REGISTERS + _REGISTERS_TO_REACH_TOTALS
 
     @property
     def spare_registers(self) -> int:
@@ -160,6 +161,7 @@ class GemmPlan:
 
     @property
     def batch_chunks(self) -> int:
+        """Chunks decoded at once. Two are faster where their fragments fit."""
         return 2 if self.spare_registers >= (48 if self.arithmetic == FP8 else 80) and self.tokens <= 192 else 1
 
     @property

@@ -55,7 +55,7 @@ def product_launch(problem: LinearProblem, plan: Plan, chip: Chip) -> Launch:
     if isinstance(plan, GemvPlan):
         return _gemv(problem, plan, fields)
     if isinstance(plan, SkinnyPlan):
-        return _skinny(problem, plan, fields, staging, chip)
+        return _skinny(problem, plan, fields, staging)
     return _gemm(problem, plan, fields, staging, chip)
 
 
@@ -77,12 +77,12 @@ def _gemv(problem: LinearProblem, plan: GemvPlan, fields: Fields) -> Launch:
         blocks_per_sm=plan.blocks_per_sm,
         whole_blocks=problem.n % plan.rows == 0,
     )
-    prefetching_blocks = _PREFETCH_BYTES // (plan.rows * plan.lanes * 16)
+    prefetching_blocks = _PREFETCH_BYTES // (plan.rows * plan.lanes * CHUNK_SIZE // 2)
     fields = (*fields, *operand_fields(problem.x), prefetching_blocks)
     return Launch(source, fields, problem.batch * ceil_div(problem.n, plan.rows), plan.threads)
 
 
-def _skinny(problem: LinearProblem, plan: SkinnyPlan, fields: Fields, staging: Staging | None, chip: Chip) -> Launch:
+def _skinny(problem: LinearProblem, plan: SkinnyPlan, fields: Fields, staging: Staging | None) -> Launch:
     arithmetic = exact_arithmetic(problem)
     x = staging.activations if staging else problem.x
     stored_rows = ceil_div(problem.n, PANEL_ROWS) * PANEL_ROWS if is_tiled(problem.weight) else problem.n
@@ -131,7 +131,6 @@ def _activation_box(problem: LinearProblem, plan: GemmPlan, staging: Staging | N
 
 
 def _gemm(problem: LinearProblem, plan: GemmPlan, fields: Fields, staging: Staging | None, chip: Chip) -> Launch:
-    shared_bytes = plan.shared_bytes
     source = Source.of(
         "gemm",
         weight_operand=operand_type(problem.weight, problem.k),
@@ -152,10 +151,10 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, fields: Fields, staging: Stagi
         launch_registers=plan.launch_registers,
         producer_registers=plan.producer_registers,
         consumer_registers=plan.consumer_registers,
-        shared_bytes=shared_bytes,
+        shared_bytes=plan.shared_bytes,
         wgmma_instruction=_wgmma_instruction(plan),
         promotion_steps=_PROMOTION_STEPS["fp8" if problem.activations == "fp8" else "mxfp4"],
-        **{"wgmma_sums(d)": ", ".join(f'"+f"(D[{i}])' for i in range(plan.tokens // 2))},
+        wgmma_sums=", ".join(f'"+f"(sums[{i}])' for i in range(plan.tokens // 2)),
     )
     works = problem.batch * ceil_div(problem.n, plan.rows * plan.sharing) * ceil_div(problem.m, plan.tokens)
     works *= plan.split
@@ -165,4 +164,4 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, fields: Fields, staging: Stagi
     box = _activation_box(problem, plan, staging)
     registers = plan.launch_registers if plan.consumer_registers > plan.launch_registers else 0
     cluster = plan.split * plan.sharing
-    return Launch(source, fields, blocks, plan.threads, shared_bytes, cluster, registers=registers, box=box)
+    return Launch(source, fields, blocks, plan.threads, plan.shared_bytes, cluster, registers=registers, box=box)

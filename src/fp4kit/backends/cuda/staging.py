@@ -52,9 +52,10 @@ class Staging:
 
     @property
     def scratch_bytes(self) -> int:
-        return self.chunk_factors_offset + (
-            2 * (self._tokens + _SPARE_TOKENS) * (self.chunks + 1) if self.arithmetic == FP8 else 0
-        )
+        if self.arithmetic != FP8:
+            return self.chunk_factors_offset
+        # The padding serves overruns of the token factors too, hence the extra chunk.
+        return self.chunk_factors_offset + 2 * (self._tokens + _SPARE_TOKENS) * (self.chunks + 1)
 
     @property
     def finds_token_scales(self) -> bool:

@@ -23,7 +23,7 @@ DEVICE u64 advance_lines(u64 descriptor, int bytes) {
 template <int kCount>
 DEVICE void wgmma(float (&sums)[kCount], const u32 (&weights)[4], u64 lines, bool accumulate) {
   asm volatile(WGMMA_INSTRUCTION
-               : WGMMA_SUMS(sums)
+               : WGMMA_SUMS
                : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(lines), "r"(u32(accumulate)));
 }
 

@@ -69,8 +69,8 @@ class _Gemm:
     tensor_interference = 0.63  # Decoding and the tensor cores share the register file.
     lone_decode_step = 0.184
     lone_tensor_share = 0.509
-    sm_bytes_per_us = 164000.0
-    l2_bytes_per_us = 17000000.0
+    sm_bytes_per_us = 112000.0
+    l2_bytes_per_us = 10000000.0
     gather_step = 0.0882
     fill_latency = 0.418
     crowding = 0.0741  # With room for two, the scheduler may put two blocks on one SM while another idles.

@@ -28,6 +28,18 @@ def round_up(value: int, multiple: int) -> int:
 
 
 @dataclass(frozen=True)
+class Digit:
+    """Adds `index // divisor % radix * stride` to an offset. An axis's leading digit has no bound, and radix 0."""
+
+    divisor: int
+    radix: int
+    stride: int
+
+
+Digits = tuple[Digit, ...]
+
+
+@dataclass(frozen=True)
 class Layout:
     """Row-major bytes with any strides, and the interface of the other layouts."""
 
@@ -57,6 +69,10 @@ class Layout:
 
     def stored_shape(self, rows: int, columns: int, format: Format) -> tuple[int, ...]:
         return self.padded(rows, columns, format)
+
+    def addressing(self, columns: int, format: Format) -> tuple[Digits, Digits]:
+        """What a byte's row and its column add to its offset in a contiguous matrix."""
+        return (Digit(1, 0, columns),), (Digit(1, 0, 1),)
 
     def arrange(self, plain: torch.Tensor, format: Format) -> torch.Tensor:
         """The stored form of `plain[..., rows, columns]`."""
@@ -103,6 +119,17 @@ class _Shuffled(Layout):
     def stored_shape(self, rows: int, columns: int, format: Format) -> tuple[int, ...]:
         rows, columns = self.padded(rows, columns, format)
         return (rows * columns,) if self.flat else (rows, columns)
+
+    def addressing(self, columns: int, format: Format) -> tuple[Digits, Digits]:
+        radices = self._digits(*self.padded(1, columns, format), format)
+
+        def digit(name: str) -> Digit:
+            divisor = math.prod(radix for other, radix in radices.items() if other[0] == name[0] and other > name)
+            stride = math.prod(radices[other] for other in self.order[self.order.index(name) + 1 :])
+            return Digit(divisor, 0 if name[1] == "0" else radices[name], stride)
+
+        of_rows, of_columns = (tuple(digit(name) for name in radices if name[0] == axis) for axis in "rc")
+        return of_rows, of_columns
 
     def arrange(self, plain: torch.Tensor, format: Format) -> torch.Tensor:
         *batch, rows, columns = plain.shape

@@ -1,11 +1,13 @@
 """Fixtures that run one suite on the CPU's reference back end and on the GPU's kernels."""
 
+import functools
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fp4kit.ops import dispatch
 from support.contract import BACKEND_OF
 
 # The fixtures are immutable values, so sharing them between examples is harmless.
@@ -23,7 +25,32 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        choices=["cuda", "triton"],
+        default="triton" if torch.version.hip else "cuda",
+        help="the back end that the GPU tests run on",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("backend") == "triton":
+        BACKEND_OF["cuda"] = "triton"
+        # Calls that name no back end must reach it too.
+        fastest = dispatch._fastest.__wrapped__
+        dispatch._fastest = functools.cache(lambda device: fastest(device).replace("cuda", "triton"))
+
+
+def _is_for_the_other_back_end(item):
+    if BACKEND_OF["cuda"] == "cuda":
+        return item.get_closest_marker("triton") is not None
+    return item.path.parent.name == "cuda" and item.get_closest_marker("gpu") is not None
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if _is_for_the_other_back_end(item)])
+    items[:] = [item for item in items if not _is_for_the_other_back_end(item)]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

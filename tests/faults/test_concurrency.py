@@ -58,7 +58,7 @@ def test_threads(device, backend, m, activations):
         _assert_all_same(results, [checked_linear(x, weight, activations=activations)] * len(results))
 
 
-def _every_operation(x, weight, activations, backend="cuda"):
+def _every_operation(x, weight, activations, backend=None):
     input_scale = 0.01 if activations == "nvfp4" else None
     return [
         fp4kit.linear(x, weight, activations=activations, input_scale=input_scale, backend=backend),
@@ -115,7 +115,7 @@ def test_first_call_of_a_shape_during_capture():
     x, weight = random_floats((5, K), GPU), random_fp4("mxfp4", (N + 24, K), GPU, layout="prepared")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        result = fp4kit.linear(x, weight, backend="cuda")
+        result = fp4kit.linear(x, weight)
     graph.replay()
     assert_same_bits(result, checked_linear(x, weight))
 

@@ -46,7 +46,7 @@ class TestOffsetsPast2To31:
         weight = in_layout(plain, layout)
         for m in (1, 129):
             x = random_floats((m, 2880), GPU)
-            result = fp4kit.linear(x, weight, backend="cuda")
+            result = fp4kit.linear(x, weight)
             for rows in (slice(0, 200), slice(-600, None)):
                 assert_contract(result[:, rows], true_linear(x, plain[rows]))
 

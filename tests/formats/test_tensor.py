@@ -67,10 +67,10 @@ def test_to_packed_zeroes_uninitialised_padding():
     assert tensor.to_packed(scale_layout="aiter")[1].count_nonzero() == 3
 
 
-def test_prepare_keeps_the_values(device, format):
+def test_prepare_keeps_the_values(device, backend, format):
     tensor = random_fp4(format, (2, 70, 96), device, tensor_scale=(2, 70, 1))
     prepared = tensor.prepare()
-    assert prepared.code_layout == ("prepared" if device.type == "cuda" else "plain")
+    assert prepared.code_layout == ("prepared" if backend == "cuda" else "plain")
     assert_same_bits(prepared, tensor)
     assert prepared.prepare() is prepared
 

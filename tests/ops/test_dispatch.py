@@ -93,7 +93,8 @@ def test_each_device_gets_its_own_back_end(device, backend, operation):
 
 
 def test_falling_back_on_a_gpu_warns_once_and_a_named_back_end_raises(monkeypatch):
-    modules = {"cuda": SimpleNamespace(refusal=lambda device: "the chip is too old"), "reference": reference}
+    refusing = SimpleNamespace(refusal=lambda device: "the chip is too old")
+    modules = {"cuda": refusing, "triton": refusing, "reference": reference}
     monkeypatch.setattr(dispatch, "_module", modules.get)
     monkeypatch.setattr(dispatch, "_fastest", dispatch._fastest.__wrapped__)
     monkeypatch.setattr(dispatch, "_warned", set())

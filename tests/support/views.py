@@ -42,3 +42,12 @@ def assert_surroundings_intact(view):
     inside = memory.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[view.itemsize])
     inside.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(-1)
     assert bool((memory == 0xFF).all()), "memory outside the view was written"
+
+
+def with_nan_padding(tensor):
+    """The same `FP4Tensor`, with NaN bytes wherever its layout pads the scales."""
+    ones = torch.ones_like(tensor.to_packed()[1])
+    used = tensor._scale_layout.arrange(ones, tensor._format)
+    scales = tensor._scales.clone()
+    scales[..., : used.shape[-1]].masked_fill_(used == 0, 0xFF)
+    return tensor._with(tensor._codes, scales, tensor._tensor_scale)

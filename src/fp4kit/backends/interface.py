@@ -13,7 +13,7 @@ from typing import Protocol
 import torch
 
 from fp4kit.formats.layouts import Layout
-from fp4kit.formats.spec import Format
+from fp4kit.formats.spec import FORMATS, Format
 from fp4kit.formats.tensor import FP4Tensor
 
 Strides = tuple[int, int, int]
@@ -60,6 +60,11 @@ class LinearProblem:
     bias: Dense | None = None
     activations: str | None = None
     input_scale_strides: Strides | None = None  # Float32, against `[batch, m, 1]`.
+
+    @property
+    def activation_format(self) -> Format | None:
+        """The FP4 format in which x enters the product, if any."""
+        return self.x.format if isinstance(self.x, Packed) else FORMATS.get(self.activations or "")
 
 
 BoundLinear = Callable[

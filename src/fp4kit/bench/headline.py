@@ -15,18 +15,9 @@ from fp4kit.bench.measure import Check, each_element_within, finish_case, measur
 from fp4kit.bench.operands import Operands, cold_weights
 from fp4kit.bench.results import BF16, FLOOR, HUMMING, OURS, Case, Comparison
 from fp4kit.bench.timing import cold_copies
-
-Shape = tuple[int, int, int]
-
-MM_SHAPES: tuple[Shape, ...] = (
-    (4, 2880, 512),
-    (16, 2112, 7168),
-    (32, 4096, 512),
-    (32, 2880, 512),
-    (64, 7168, 2048),
-    (256, 3072, 1536),
-)
-GEMV_SHAPES: tuple[Shape, ...] = ((7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4))
+from fp4kit.tasks.problems import GEMV_SHAPES as GEMV_SHAPES
+from fp4kit.tasks.problems import GEMV_VECTOR_ROWS, TASK_MULTIPLE, Shape
+from fp4kit.tasks.problems import MM_SHAPES as MM_SHAPES
 
 MM = "mxfp4_mm"
 GEMV = "nvfp4_gemv"
@@ -34,8 +25,6 @@ TITLES = {MM: "MXFP4 quantize + GEMM", GEMV: "batched NVFP4 GEMV"}
 
 MM_TOLERANCE = 1e-2
 GEMV_TOLERANCE = 1e-3
-TASK_MULTIPLE = 64  # Of N and K, in the shuffled layout of mxfp4_mm.
-GEMV_VECTOR_ROWS = 128  # The task pads its vector to this many rows.
 GEMV_SCALE_VALUES = 3  # It draws scales from 0, 1 and 2.
 
 

@@ -87,6 +87,9 @@ def read_floor_us(nbytes: int, device: torch.device) -> float:
     if device.type != "cuda":
         return time_calls([buffers[0].view(torch.int64).sum], device)[0]
 
+    if torch.version.hip:
+        return time_calls([buffer.view(torch.int64).sum for buffer in buffers], device)[0]
+
     # A CPU build of torch has no CUDA bindings.
     from fp4kit.backends.cuda.compiler import Source
     from fp4kit.backends.cuda.launch import POINTER, Launch

@@ -9,13 +9,15 @@ from typing import cast
 
 import torch
 
-from fp4kit.backends.interface import Backend
+from fp4kit.backends.interface import Backend, LinearProblem
 from fp4kit.formats.checks import check_choice
 
 OPERATIONS = ("quantize", "dequantize", "linear")
 REFERENCE = "reference"
 # Fastest first, each with the device type that it needs. That is known here, so that other devices never import it.
-BACKENDS: dict[str, str | None] = {"cuda": "cuda", REFERENCE: None}
+BACKENDS: dict[str, str | None] = {"cuda": "cuda", "triton": "cuda", REFERENCE: None}
+
+_BLACKWELL = 100
 
 _warned: set[torch.device] = set()
 
@@ -51,7 +53,8 @@ def _warn_of_fallback(device: torch.device) -> None:
         _warned.add(device)
         warnings.warn(
             f"fp4kit is using its slow reference back end on {device}. "
-            f"The cuda back end cannot run there: {_refusal('cuda', device)}",
+            f"The cuda back end cannot run there: {_refusal('cuda', device)}. "
+            f"Nor can the triton one: {_refusal('triton', device)}",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -68,3 +71,17 @@ def choose(device: torch.device, name: str | None = None) -> Backend:
     if reason is not None:
         raise ValueError(f"backend {name!r} cannot run on device {device}: {reason}")
     return _module(name)
+
+
+def triton_takes_over(problem: LinearProblem, capability: int) -> bool:
+    """From the cuda back end, which does not use Blackwell's FP4 tensor cores. One token has no need of them."""
+    return capability >= _BLACKWELL and problem.m > 1 and problem.activation_format == problem.weight.format
+
+
+def choose_for_linear(problem: LinearProblem, name: str | None = None) -> Backend:
+    device = problem.device
+    if name is None and _fastest(device) == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        if triton_takes_over(problem, 10 * major + minor) and _refusal("triton", device) is None:
+            name = "triton"
+    return choose(device, name)

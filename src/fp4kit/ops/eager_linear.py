@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fp4kit.backends.interface import Backend, LinearProblem
+from fp4kit.backends.interface import LinearProblem
 from fp4kit.backends.operands import (
     ALIGNMENT,
     NeedsCopyError,
@@ -130,7 +130,7 @@ def _bind(
         raise ValueError(
             f"out has shape {tuple(out.shape)} and strides {out.stride()}; expected no overlap with itself"
         )
-    chosen = dispatch.choose(weight.device, backend)
+    dispatch.choose(weight.device, backend)  # A named back end that cannot run is refused even for an empty product.
     if isinstance(x, FP4Tensor):
         activations = None
     shape = (*x.shape[:-1], weight.shape[-2])
@@ -146,7 +146,7 @@ def _bind(
         run = functools.partial(_with_number_scale, backend)
     else:
         try:
-            run = _bind_backend(chosen, x, weight, bias, activations, input_scale, fresh if out is None else out)
+            run = _bind_backend(backend, x, weight, bias, activations, input_scale, fresh if out is None else out)
         except NeedsCopyError:
             run = functools.partial(_with_copies, activations, backend)
     if out is not None:
@@ -156,7 +156,7 @@ def _bind(
 
 
 def _bind_backend(
-    backend: Backend,
+    backend: str | None,
     x: _Operand,
     weight: FP4Tensor,
     bias: torch.Tensor | None,
@@ -179,7 +179,7 @@ def _bind_backend(
         activations=activations,
         input_scale_strides=row_scale_strides(input_scale, x.shape, axes),
     )
-    return backend.bind_linear(problem)
+    return dispatch.choose_for_linear(problem, backend).bind_linear(problem)
 
 
 def _empty_sum(x: _Operand, weight: FP4Tensor, bias: torch.Tensor | None, scale: object, out: torch.Tensor) -> None:

@@ -1,0 +1,15 @@
+"""Triton kernels: native FP4 on gfx950 and Blackwell, and a portable path. docs/chips.md explains the design."""
+
+from __future__ import annotations
+
+from fp4kit.backends.triton.conversions import dequantize, quantize
+from fp4kit.backends.triton.linear import bind_linear
+from fp4kit.backends.triton.targets import refusal
+from fp4kit.formats.tensor import FP4Tensor
+
+__all__ = ["bind_linear", "dequantize", "prepare", "quantize", "refusal"]
+
+
+def prepare(tensor: FP4Tensor) -> FP4Tensor:
+    """The kernels read every layout in place."""
+    return tensor

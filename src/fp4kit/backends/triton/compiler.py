@@ -1,0 +1,58 @@
+"""Kernels to machine code, through Triton's disk cache. Nothing here needs a GPU."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+import threading
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from fp4kit.backends.operands import ALIGNMENT
+from fp4kit.backends.triton.launch import Kernel
+from fp4kit.backends.triton.targets import Target
+
+_POINTER_TYPES = {torch.uint8: "*u8", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
+_lock = threading.Lock()  # Triton's choice of cache is global.
+
+
+def _source(kernel: Kernel) -> Any:
+    names = kernel.function.arg_names
+    signature = dict.fromkeys(names, "constexpr") | {names[len(kernel.pointers)]: "i32"}
+    constants, attributes = dict(kernel.constants), {}
+    for position, pointer in enumerate(kernel.pointers):
+        if pointer is None:
+            constants[names[position]] = None
+            continue
+        signature[names[position]] = _POINTER_TYPES[pointer.dtype]
+        if pointer.aligned:
+            attributes[position,] = [["tt.divisibility", ALIGNMENT]]
+    return ASTSource(kernel.function, signature, constants, attributes)
+
+
+@functools.cache
+def _private_cache() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="fp4kit-")
+
+
+def compile_kernel(kernel: Kernel, target: Target) -> Any:
+    """Triton's `CompiledKernel`."""
+    # The recipes round after each operation, so none may fuse.
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
+    if target.is_amd:
+        gpu = GPUTarget("hip", target.arch, target.lanes)
+        options["matrix_instr_nonkdim"] = kernel.mfma_size
+    else:
+        gpu = GPUTarget("cuda", target.capability, target.lanes)
+    with _lock:
+        try:
+            return triton.compile(_source(kernel), target=gpu, options=options)
+        except (OSError, ValueError):
+            # The cache cannot be written, or its records cannot be read. That should cost time and nothing else.
+            with triton.knobs.cache.scope():
+                triton.knobs.cache.dir = _private_cache().name
+                return triton.compile(_source(kernel), target=gpu, options=options)

@@ -1,0 +1,136 @@
+"""Moving tiles between memory and registers, in any layout.
+
+A tile is `ROWS` rows from `first_row` by `COLUMNS` columns from `first_column`, of one matrix of a `views.View`. Both
+sizes are powers of two, and divide their starts. Every radix of a layout is a power of two too, so a tile's offsets are
+those of its corner plus those of a tile at the origin: one 64-bit scalar, and 32-bit vectors that a loop can reuse.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _offset(index: tl.tensor, DIGITS: tl.constexpr) -> tl.tensor:
+    offset = index * 0
+    for i in tl.static_range(len(DIGITS)):
+        digit = index // DIGITS[i].divisor
+        if DIGITS[i].radix != 0:
+            digit %= DIGITS[i].radix
+        offset += digit * DIGITS[i].stride
+    return offset
+
+
+@triton.jit
+def _addresses(
+    base: tl.tensor, VIEW: tl.constexpr, place: tl.tuple, first_column: tl.tensor, row: tl.tensor, column: tl.tensor
+) -> tl.tensor:
+    matrix, first_row, rows = place
+    if VIEW.batch_stride is None:
+        base += _offset(matrix.to(tl.int64) * rows, tl.constexpr(VIEW.row_digits))
+    else:
+        base += matrix.to(tl.int64) * VIEW.batch_stride
+    base += _offset(first_row.to(tl.int64), tl.constexpr(VIEW.row_digits))
+    if VIEW.needs_wide_offsets:
+        first_column, row, column = first_column.to(tl.int64), row.to(tl.int64), column.to(tl.int64)
+    base += _offset(first_column, tl.constexpr(VIEW.column_digits))
+    return base + (
+        _offset(row, tl.constexpr(VIEW.row_digits))[:, None]
+        + _offset(column, tl.constexpr(VIEW.column_digits))[None, :]
+    )
+
+
+@triton.jit
+def load_tile(
+    base: tl.tensor,
+    VIEW: tl.constexpr,
+    place: tl.tuple,
+    first_column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    RAGGED_ROWS: tl.constexpr,
+    RAGGED_COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """`place` is (matrix, first row, rows in the matrix). Columns past the end are zero.
+
+    Rows past the end repeat the last one. Their results are never stored, and this needs no branch around a load.
+    """
+    row, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    if RAGGED_ROWS:
+        row = tl.minimum(row, place[2] - 1 - place[1])
+    addresses = _addresses(base, VIEW, place, first_column, row, column)
+    if RAGGED_COLUMNS:
+        tile = tl.load(addresses, (first_column + column < VIEW.width)[None, :], other=0)
+    else:
+        tile = tl.load(addresses)
+    return tile
+
+
+@triton.jit
+def store_tile(
+    base: tl.tensor,
+    VIEW: tl.constexpr,
+    place: tl.tuple,
+    first_column: tl.tensor,
+    tile: tl.tensor,
+    RAGGED_ROWS: tl.constexpr,
+) -> None:
+    """Rounds `tile` to the type of `base`."""
+    row, column = tl.arange(0, tile.shape[0]), tl.arange(0, tile.shape[1])
+    inside = tl.full(tile.shape, True, tl.int1)
+    if RAGGED_ROWS:
+        inside &= (row < place[2] - place[1])[:, None]
+    if VIEW.width % tile.shape[1] != 0:
+        inside &= (first_column + column < VIEW.width)[None, :]
+    tl.store(_addresses(base, VIEW, place, first_column, row, column), tile.to(base.dtype.element_ty), inside)
+
+
+@triton.jit
+def load_row_values(base: tl.tensor, VIEW: tl.constexpr, place: tl.tuple, ROWS: tl.constexpr) -> tl.tensor:
+    """One float for each row, as `[ROWS, 1]`."""
+    return load_tile(base, VIEW, place, tl.zeros((), tl.int32), ROWS, 1, True, False).to(tl.float32)
+
+
+@triton.jit
+def _in_plain_order(tiled: tl.tensor) -> tl.tensor:
+    """Undoes the order within the chunks of `layouts.TILED_CODES`, whose digits these are."""
+    rows: tl.constexpr = tiled.shape[0]
+    chunks: tl.constexpr = tiled.shape[1] // 16
+    low, high = tiled.reshape(rows, chunks, 4, 2, 2).permute(0, 1, 4, 2, 3).split()  # c4 c3 c2 to c2 c4, by c3
+    pairs = tl.join((low & 0x0F) | (high << 4), (low >> 4) | (high & 0xF0))
+    return pairs.permute(0, 1, 2, 4, 3).reshape(rows, chunks * 16)
+
+
+@triton.jit
+def load_packed(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    OPERAND: tl.constexpr,
+    place: tl.tuple,
+    step: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    RAGGED_ROWS: tl.constexpr,
+    RAGGED_DEPTH: tl.constexpr,
+) -> tl.tuple:
+    """Plain code and scale bytes of the `DEPTH` elements from `step * DEPTH`."""
+    BYTES: tl.constexpr = DEPTH // 2
+    BLOCKS: tl.constexpr = DEPTH // OPERAND.block
+    code_tile = load_tile(
+        codes, tl.constexpr(OPERAND.values), place, step * BYTES, ROWS, BYTES, RAGGED_ROWS, RAGGED_DEPTH
+    )
+    scale_tile = load_tile(
+        scales, tl.constexpr(OPERAND.scales), place, step * BLOCKS, ROWS, BLOCKS, RAGGED_ROWS, RAGGED_DEPTH
+    )
+    if OPERAND.is_tiled:
+        code_tile = _in_plain_order(code_tile)
+    return code_tile, scale_tile
+
+
+@triton.jit
+def locate_tile(
+    index: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """The place of tile number `index` of a `[batch, rows, WIDTH]` array, and its position along the row."""
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    down, strip = tl.cdiv(rows, ROWS), index // ACROSS
+    return (strip // down, strip % down * ROWS, rows), index % ACROSS

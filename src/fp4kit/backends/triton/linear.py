@@ -1,0 +1,33 @@
+"""`linear`: a plan's program, bound to the names of a call's tensors."""
+
+from __future__ import annotations
+
+import torch
+
+from fp4kit.backends.interface import BoundLinear, LinearProblem
+from fp4kit.backends.triton import targets
+from fp4kit.backends.triton.launcher import Launcher
+from fp4kit.backends.triton.planner import choose_plan
+from fp4kit.backends.triton.products import linear_program
+from fp4kit.formats.tensor import FP4Tensor
+
+
+def bind_linear(problem: LinearProblem) -> BoundLinear:
+    target = targets.target_of(problem.device)
+    launch = Launcher(linear_program(problem, choose_plan(problem, target), target), problem.device)
+
+    def run(
+        x: torch.Tensor | FP4Tensor,
+        weight: FP4Tensor,
+        bias: torch.Tensor | None,
+        input_scale: torch.Tensor | None,
+        out: torch.Tensor,
+    ) -> None:
+        tensors = {"codes": weight._codes, "scales": weight._scales, "weight_scale": weight._tensor_scale}
+        if isinstance(x, FP4Tensor):
+            tensors |= {"x": x._codes, "x_scales": x._scales, "token_scale": x._tensor_scale}
+        else:
+            tensors |= {"x": x, "token_scale": input_scale}
+        launch(tensors | {"bias": bias, "out": out})
+
+    return run

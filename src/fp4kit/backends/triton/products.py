@@ -1,0 +1,115 @@
+"""The launches that carry out a plan. Pure functions, so that every kernel can be built without a GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+from fp4kit.backends.interface import LinearProblem, Packed
+from fp4kit.backends.triton import views
+from fp4kit.backends.triton.conversions import Floats, fp8_program, rounding_program, row_maxima_program, row_scales
+from fp4kit.backends.triton.kernels.product import product, sum_splits
+from fp4kit.backends.triton.launch import Buffer, Kernel, Launch, Pointer, Program, ceil_div, constants
+from fp4kit.backends.triton.plans import Plan
+from fp4kit.backends.triton.targets import Target
+from fp4kit.formats.spec import FORMATS, NVFP4
+
+_SUMMED_COLUMNS = 512
+
+
+@dataclass(frozen=True)
+class _Activations:
+    """x as the product reads it, and the launches that bring it there."""
+
+    operand: views.Operand
+    values: Pointer
+    scales: Pointer | None = None
+    token_scale: Floats | None = None
+    staging: Program = field(default_factory=Program)
+
+
+def _rounds_in_hardware(target: Target) -> bool:
+    return target.arch == "gfx950"
+
+
+def _activations(problem: LinearProblem, plan: Plan, target: Target) -> _Activations:
+    x, shape = problem.x, (problem.batch, problem.m, problem.k)
+    as_given = views.operand(x, problem.m, problem.k)
+    if isinstance(x, Packed):
+        codes, scales = (Pointer(name, torch.uint8, x.aligned) for name in ("x", "x_scales"))
+        return _Activations(as_given, codes, scales, row_scales("token_scale", shape, x.tensor_scale_strides))
+    source = Floats(Pointer("x", x.dtype, x.aligned), shape, x.strides)
+    if problem.activations is None or not plan.staged:
+        return _Activations(as_given, source.pointer)
+    if problem.activations == "fp8":
+        rounded = Buffer("rounded", torch.bfloat16, shape)
+        operand = views.Operand(views.contiguous(problem.k))
+        return _Activations(operand, rounded.pointer, staging=fp8_program(source, rounded))
+
+    format, staging = FORMATS[problem.activations], Program()
+    token_scale = row_scales("token_scale", shape, problem.input_scale_strides)
+    if format == NVFP4 and token_scale is None:
+        found = Buffer("token_scale", torch.float32, (problem.batch, problem.m, 1))
+        staging, token_scale = row_maxima_program(source, found, as_scale=True), Floats.of(found)
+    rounding = rounding_program(source, format, format.recipes[0], token_scale, in_hardware=_rounds_in_hardware(target))
+    codes, scales = (buffer.pointer for buffer in rounding.buffers)
+    return _Activations(views.contiguous_packed(format, problem.k), codes, scales, token_scale, staging + rounding)
+
+
+def _output(problem: LinearProblem, token_scale: Floats | None) -> tuple[views.Output, tuple[Pointer | None, ...]]:
+    per_weight_row = (problem.batch, problem.n, 1)
+    weight_scale, bias = row_scales("weight_scale", per_weight_row, problem.weight.tensor_scale_strides), None
+    if problem.bias:
+        batch, _, column = problem.bias.strides
+        bias = Floats(Pointer("bias", problem.bias.dtype), per_weight_row, (batch, column, 0))
+    out = Floats(
+        Pointer("out", problem.out.dtype, problem.out.aligned),
+        (problem.batch, problem.m, problem.n),
+        problem.out.strides,
+    )
+    applied = (token_scale, weight_scale, bias)
+    return (
+        views.Output(out.view, *(each.view if each else None for each in applied)),
+        (out.pointer, *(each.pointer if each else None for each in applied)),
+    )
+
+
+def _product_launch(
+    problem: LinearProblem,
+    plan: Plan,
+    target: Target,
+    x: _Activations,
+    output: views.Output,
+    output_pointers: tuple[Pointer | None, ...],
+) -> Launch:
+    values = constants(
+        x=x.operand,
+        weight=views.operand(problem.weight, problem.n, problem.k),
+        output=output,
+        plan=plan,
+        steps=plan.steps(problem.k),
+        ragged_m=problem.m % plan.tile_m != 0,
+        ragged_k=problem.k % (plan.split * plan.tile_k) != 0,
+        rounds_x=problem.activations is not None and not plan.staged,
+        in_hardware=_rounds_in_hardware(target),
+    )
+    weight = (Pointer(name, torch.uint8, problem.weight.aligned) for name in ("codes", "scales"))
+    pointers = (x.values, x.scales, *weight, *output_pointers)
+    kernel = Kernel(product, pointers, values, plan.warps, plan.stages, plan.mfma_size)
+    return Launch(kernel, plan.workgroups(problem), problem.m)
+
+
+def linear_program(problem: LinearProblem, plan: Plan, target: Target) -> Program:
+    x = _activations(problem, plan, target)
+    output, pointers = _output(problem, x.token_scale)
+    if plan.split == 1:
+        return x.staging + Program((_product_launch(problem, plan, target, x, output, pointers),))
+
+    partial = Buffer("partial_sums", torch.float32, (problem.batch * plan.split, problem.m, problem.n))
+    view = views.contiguous(problem.n)
+    multiply = _product_launch(problem, plan, target, x, views.Output(view), (partial.pointer, None, None, None))
+    values = constants(partial_sums=view, output=output, split=plan.split, columns=_SUMMED_COLUMNS)
+    workgroups = problem.batch * problem.m * ceil_div(problem.n, _SUMMED_COLUMNS)
+    finish = Launch(Kernel(sum_splits, (partial.pointer, *pointers), values), workgroups, problem.m)
+    return x.staging + Program((multiply, finish), (partial,))

@@ -1,0 +1,73 @@
+"""The emulator refuses what it cannot vouch for, and its lane exchanges follow the manual."""
+
+import pytest
+import torch
+
+from support import gfx950
+
+PROGRAM = """
+    s_load_dwordx2 s[4:5], s[0:1], 0x0
+    v_lshlrev_b32_e32 v1, 2, v0
+    {}
+    global_store_dword v1, v2, s[4:5]
+    s_endpgm
+.amdhsa_kernel test
+    .amdhsa_group_segment_fixed_size 0
+    .amdhsa_kernarg_size 8
+    .amdhsa_user_sgpr_count 2
+    .amdhsa_user_sgpr_dispatch_ptr 0
+    .amdhsa_user_sgpr_queue_ptr 0
+  - .offset: 0
+    .size: 8
+"""
+LANES = range(64)
+
+
+def run(*lines, out=None):
+    """One wave, in which v0 is the lane and v1 four times that. Returns v2."""
+    out = torch.zeros(64, dtype=torch.int32) if out is None else out
+    gfx950.launch(gfx950.parse(PROGRAM.format("\n".join(lines))), [out], workgroups=1, waves=1, lds_bytes=256)
+    return out.tolist()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("v_sin_f32_e32 v2, v0", "unknown instruction"),
+        ("v_add_f32_e64 v2, v0, v0 mul:2", "unknown modifier"),
+        ("v_add_u32_e64 v2, v0, v0 clamp", "unknown operand"),
+        ("global_load_dword v2, v1, s[4:5] offset:1", "out-of-bounds access to global"),
+        ("global_store_dword v1, v0, s[4:5] offset:-4", "out-of-bounds access to global"),
+        ("ds_read_b32 v2, v1 offset:4", "out-of-bounds access to LDS"),
+    ],
+)
+def test_refusals(line, message):
+    with pytest.raises(gfx950.EmulationError, match=message):
+        run(line)
+
+
+def test_the_gaps_of_a_view_are_out_of_bounds():
+    with pytest.raises(gfx950.EmulationError, match="out-of-bounds"):
+        run(out=torch.zeros(128, dtype=torch.int32)[::2])
+
+
+def test_unwritten_registers_and_lds_hold_nan():
+    assert run() == run("ds_read_b32 v2, v1") == [-1] * 64
+
+
+def test_only_active_lanes_are_written():
+    lines = ("v_cmp_gt_u32_e32 vcc, 5, v0", "s_and_saveexec_b64 s[6:7], vcc", "v_mov_b32_e32 v2, 7")
+    assert run(*lines, "s_or_b64 exec, exec, s[6:7]") == [7] * 5 + [-1] * 59
+
+
+@pytest.mark.parametrize(
+    ("control", "expected"),
+    [
+        ("quad_perm:[1,0,3,2] row_mask:0xf bank_mask:0xf", [lane ^ 1 for lane in LANES]),
+        ("row_shr:2 row_mask:0xf bank_mask:0xf", [lane - 2 if lane % 16 >= 2 else -1 for lane in LANES]),
+        ("row_shl:4 row_mask:0xf bank_mask:0x5", [-1 if lane & 4 else lane + 4 for lane in LANES]),
+        ("row_bcast:15 row_mask:0xa bank_mask:0xf", [-1] * 16 + [15] * 16 + [-1] * 16 + [47] * 16),
+    ],
+)
+def test_lane_exchanges(control, expected):
+    assert run(f"v_mov_b32_dpp v2, v0 {control}") == expected

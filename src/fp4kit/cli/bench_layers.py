@@ -8,14 +8,9 @@ import typer
 from fp4kit.bench import layers as suite
 from fp4kit.bench import machine, timing
 from fp4kit.cli import bench_report as report
-from fp4kit.cli.bench_options import PlotOption, parse_shape, require_feasible, require_plottable
+from fp4kit.cli.bench_options import FormatChoice, PlotOption, parse_shape, require_feasible, require_plottable
 from fp4kit.cli.output import JsonOption, note, showing_progress
 from fp4kit.formats.spec import FORMATS
-
-
-class FormatChoice(enum.Enum):
-    MXFP4 = "mxfp4"
-    NVFP4 = "nvfp4"
 
 
 class DtypeChoice(enum.Enum):

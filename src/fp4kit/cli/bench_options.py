@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import importlib.util
 import re
 from pathlib import Path
@@ -18,6 +19,11 @@ SIZE = re.compile(r"\s*0*[1-9][0-9]{0,17}\s*")
 PlotOption = Annotated[
     Path | None, typer.Option("--plot", metavar="FILE", help="Also draw the results, as .png, .svg or .pdf.")
 ]
+
+
+class FormatChoice(enum.Enum):
+    MXFP4 = "mxfp4"
+    NVFP4 = "nvfp4"
 
 
 def parse_shape(text: str, axes: str, block: int) -> tuple[int, ...]:

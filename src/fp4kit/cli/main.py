@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import typer
 
-from fp4kit.cli import bench, bench_layers, bench_overheads, info
+from fp4kit.cli import bench, bench_layers, bench_overheads, compile, export, info
 from fp4kit.cli.output import CommandError
 
 # Typer exports no name for the base of its parsing errors, which is click's or its own, by version.
@@ -30,6 +30,8 @@ app = typer.Typer(
 )
 app.command("info")(info.info)
 app.add_typer(bench_app, name="bench")
+app.command("compile")(compile.compile_kernels)
+app.command("export")(export.export)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

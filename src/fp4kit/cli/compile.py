@@ -1,0 +1,106 @@
+"""`fp4kit compile`"""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.table import Table
+
+from fp4kit.backends.interface import LinearProblem
+from fp4kit.cli.architectures import ArchOption, needing_compilers, target_named
+from fp4kit.cli.bench_options import FormatChoice, parse_shape
+from fp4kit.cli.output import JsonOption, note, print_json, print_table
+from fp4kit.formats.spec import FORMATS, MXFP4
+from fp4kit.tasks import problems
+
+_LARGEST_SIZE = 2**31 - 1
+
+
+class ActivationsChoice(enum.Enum):
+    NONE = "none"
+    MXFP4 = "mxfp4"
+    NVFP4 = "nvfp4"
+    FP8 = "fp8"
+
+
+OutOption = Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder for the assembly or PTX files.")]
+ShapeOption = Annotated[
+    list[str] | None, typer.Option("--shape", metavar="M,N,K", help="A product, instead of the tasks'. Repeatable.")
+]
+FormatOption = Annotated[FormatChoice | None, typer.Option("--format", help="The weight's format, instead of mxfp4.")]
+ActivationsOption = Annotated[
+    ActivationsChoice | None,
+    typer.Option("--activations", help="How the activations are rounded, instead of to the weight's format."),
+]
+
+
+def _problems(
+    texts: list[str], format_choice: FormatChoice | None, choice: ActivationsChoice | None
+) -> dict[str, LinearProblem]:
+    """By the name that their files get."""
+    format = FORMATS[format_choice.value] if format_choice else MXFP4
+    rounding = choice.value if choice else format.name
+    block = max(format.block, FORMATS.get(rounding, format).block)
+    shapes = [parse_shape(text, "M,N,K", block) for text in texts]
+    if any(size > _LARGEST_SIZE for shape in shapes for size in shape):
+        raise typer.BadParameter(f"expected sizes of at most {_LARGEST_SIZE}", param_hint="--shape")
+    activations = None if choice == ActivationsChoice.NONE else rounding
+    found = {
+        f"{format.name}-{rounding}-{m}x{n}x{k}": problems.mm_problem(m, n, k, format, activations)
+        for m, n, k in shapes or (*problems.MM_SHAPES, *problems.CHECKED_MM_SHAPES)
+    }
+    if not (shapes or format_choice or choice):
+        for m, k, batch in (*problems.GEMV_SHAPES, *problems.CHECKED_GEMV_SHAPES):
+            found[f"nvfp4-gemv-{m}x{k}x{batch}"] = problems.gemv_problem(m, k, batch)
+    return found
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise typer.BadParameter(f"cannot write '{path}': {error.strerror}", param_hint="--out") from error
+
+
+def _table(rows: list[dict[str, object]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name, value in rows[0].items():
+        table.add_column(name.replace("_", " "), justify="right" if isinstance(value, int) else "left")
+    for row in rows:
+        table.add_row(*("-" if value is None else str(value) for value in row.values()))
+    return table
+
+
+def compile_kernels(
+    arch: ArchOption,
+    out: OutOption,
+    shape: ShapeOption = None,
+    format: FormatOption = None,
+    activations: ActivationsOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Build, with no GPU, the kernels that a chip would run, and write their AMD assembly or PTX."""
+    target, named = target_named(arch), _problems(shape or [], format, activations)
+    with _writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+    rows: list[dict[str, object]] = []
+    with needing_compilers():
+        from fp4kit.tasks.builds import builds
+
+        for position, (name, problem) in enumerate(named.items(), 1):
+            note(f"[{position}/{len(named)}] compiling {name} for {arch}")
+            for build in builds(problem, target):
+                path = out / f"{arch}-{name}-{build.kernel}.{'s' if target.is_amd else 'ptx'}"
+                with _writing(path):
+                    path.write_text(build.text, encoding="utf-8")
+                facts = ("backend", "plan", "registers", "spill_bytes", "shared_bytes", "matrix_instruction")
+                rows.append({"file": path.name} | {fact: getattr(build, fact) for fact in facts})
+    if json:
+        print_json({"arch": arch, "kernels": rows})
+    else:
+        print_table(_table(rows))

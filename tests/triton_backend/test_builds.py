@@ -1,0 +1,82 @@
+"""What the compilers make of the kernels. Triton falls back to bfloat16 silently, so the instruction is asserted."""
+
+from dataclasses import replace
+
+import pytest
+
+from fp4kit.backends.triton import compiler, planner, plans
+from fp4kit.backends.triton.products import linear_program
+from fp4kit.backends.triton.targets import TARGETS
+from fp4kit.formats.layouts import NVIDIA_SCALES
+from fp4kit.formats.spec import MXFP4, NVFP4
+from fp4kit.tasks import builds as building
+from fp4kit.tasks import problems
+from fp4kit.tasks.problems import gemv_problem, mm_problem
+
+NATIVE = {"gfx950": ("v_mfma_scale_f32_", "f8f6f4"), "sm_100": ("tcgen05.mma", "block_scale")}
+NATIVE["sm_120"] = ("mma.sync", "block_scale")
+native_chips = pytest.mark.parametrize("arch", NATIVE)
+
+
+def checked_builds(problem, arch, build=building.builds):
+    found = {each.kernel: each for each in build(problem, TARGETS[arch])}
+    for each in found.values():
+        assert each.registers > 0
+        assert each.spill_bytes == 0, each.plan
+        assert each.shared_bytes <= TARGETS[arch].shared_bytes
+    return found
+
+
+def assert_native(build, arch):
+    for instruction in build.matrix_instruction.split():
+        assert all(part in instruction for part in NATIVE[arch])
+
+
+@native_chips
+@pytest.mark.parametrize("shape", problems.MM_SHAPES + problems.CHECKED_MM_SHAPES, ids=str)
+def test_the_mxfp4_task_is_native_and_does_not_spill(arch, shape):
+    found = checked_builds(mm_problem(*shape), arch)
+    assert_native(found["product"], arch)
+    assert ("v_cvt_scalef32_pk_fp4_f32" in found.get("quantize", found["product"]).text) == (arch == "gfx950")
+
+
+@native_chips
+@pytest.mark.parametrize("shape", problems.GEMV_SHAPES + problems.CHECKED_GEMV_SHAPES, ids=str)
+def test_the_gemv_task_does_not_spill(arch, shape):
+    first = next(iter(checked_builds(gemv_problem(*shape), arch).values()))
+    assert (first.backend, first.kernel) == (("triton", "product") if arch == "gfx950" else ("cuda", "gemv"))
+
+
+@pytest.mark.parametrize(
+    ("arch", "tiling"),
+    [("sm_100", tiling) for tiling in plans.TENSOR_MEMORY_TILINGS] + [("sm_120", t) for t in plans.WARP_MMA_TILINGS],
+    ids=lambda value: value if isinstance(value, str) else value.summary(),
+)
+def test_blackwell_s_tilings_are_native_for_nvfp4_in_the_128x4_layout(monkeypatch, arch, tiling):
+    monkeypatch.setattr(planner, "choose_plan", lambda problem, target: replace(tiling, staged=True))
+    problem = mm_problem(250, 2880, 2880, NVFP4, "nvfp4")
+    problem = replace(problem, weight=replace(problem.weight, scale_layout=NVIDIA_SCALES))
+    product = checked_builds(problem, arch)["product"]
+    assert_native(product, arch)
+    assert "mxf4nvf4" in product.matrix_instruction
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_80", "sm_89", "sm_90"])
+@pytest.mark.parametrize(("m", "format", "activations"), [(1, MXFP4, "fp8"), (4096, NVFP4, "nvfp4")])
+def test_the_portable_path_builds_for_older_chips(arch, m, format, activations):
+    found = checked_builds(mm_problem(m, 4096, 4096, format, activations), arch, building._triton_builds)
+    assert "bf16" in found["product"].matrix_instruction
+
+
+@pytest.mark.parametrize("fault", ["unwritable", "corrupt"])
+def test_a_broken_cache_only_costs_time(monkeypatch, tmp_path, fault):
+    target, problem = TARGETS["gfx950"], mm_problem(1, 64, 64)
+    kernel = linear_program(problem, replace(plans.GFX950_TILINGS[0], staged=True), target).launches[0].kernel
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    expected = compiler.compile_kernel(kernel, target).asm["amdgcn"]
+    records = list(tmp_path.rglob("*.json"))
+    for record in records:
+        record.write_text("{")
+    if fault == "unwritable":
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(records[0] / "below_a_file"))
+    assert compiler.compile_kernel(kernel, target).asm["amdgcn"] == expected

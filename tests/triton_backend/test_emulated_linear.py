@@ -95,6 +95,9 @@ def test_every_layout_is_read_in_place(emulation, format, layout):
     check(random_fp4(format, (2, 16, k), tensor_scale=(2, 16, 1), layout=layout), weight)
     assert emulation.kernels == ["product"]
     assert (SCALED_MFMA[16] in emulation.opcodes) == (format == "mxfp4")
+    if weight.code_layout != "plain":
+        # The compiler loads single bytes, silently, if the addressing hides that a chunk is aligned.
+        assert {"buffer_load_dwordx4", "global_load_dwordx4", "global_load_lds_dwordx4"} & emulation.opcodes
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,7 @@ OPERATIONS = {
     "cvt_u32_f32": lambda a: np.nan_to_num(floats(a).astype(np.float64)).clip(0, WORD).astype(np.int64),
     "cvt_f32_f16": lambda a: bits(halves(a)),
     "cvt_f16_f32": _to_float16,
+    "pack_b32_f16": lambda a, b: a & _HALF | b << 16,
     "cvt_pk_f16_f32": lambda a, b: _to_float16(a) | _to_float16(b) << 16,
     "cvt_pk_bf16_f32": lambda a, b: _to_bfloat16(a) | _to_bfloat16(b) << 16,
 }

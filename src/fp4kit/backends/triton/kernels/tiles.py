@@ -10,13 +10,14 @@ import triton.language as tl
 
 
 @triton.jit
-def _offset(index: tl.tensor, DIGITS: tl.constexpr) -> tl.tensor:
+def _offset(index: tl.tensor, DIGITS: tl.constexpr, MULTIPLE: tl.constexpr) -> tl.tensor:
+    """`MULTIPLE` divides `index`. The digits that this makes zero are left out, or they would hide the alignment."""
     offset = index * 0
     for i in tl.static_range(len(DIGITS)):
-        digit = index // DIGITS[i].divisor
-        if DIGITS[i].radix != 0:
-            digit %= DIGITS[i].radix
-        offset += digit * DIGITS[i].stride
+        if DIGITS[i].radix == 0:
+            offset += index // DIGITS[i].divisor * DIGITS[i].stride
+        elif DIGITS[i].divisor * DIGITS[i].radix > MULTIPLE:
+            offset += index // DIGITS[i].divisor % DIGITS[i].radix * DIGITS[i].stride
     return offset
 
 
@@ -24,19 +25,18 @@ def _offset(index: tl.tensor, DIGITS: tl.constexpr) -> tl.tensor:
 def _addresses(
     base: tl.tensor, VIEW: tl.constexpr, place: tl.tuple, first_column: tl.tensor, row: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
+    OF_ROWS: tl.constexpr = tl.constexpr(VIEW.row_digits)
+    OF_COLUMNS: tl.constexpr = tl.constexpr(VIEW.column_digits)
     matrix, first_row, rows = place
     if VIEW.batch_stride is None:
-        base += _offset(matrix.to(tl.int64) * rows, tl.constexpr(VIEW.row_digits))
+        base += _offset(matrix.to(tl.int64) * rows, OF_ROWS, 1)
     else:
         base += matrix.to(tl.int64) * VIEW.batch_stride
-    base += _offset(first_row.to(tl.int64), tl.constexpr(VIEW.row_digits))
+    base += _offset(first_row.to(tl.int64), OF_ROWS, row.shape[0])
     if VIEW.needs_wide_offsets:
         first_column, row, column = first_column.to(tl.int64), row.to(tl.int64), column.to(tl.int64)
-    base += _offset(first_column, tl.constexpr(VIEW.column_digits))
-    return base + (
-        _offset(row, tl.constexpr(VIEW.row_digits))[:, None]
-        + _offset(column, tl.constexpr(VIEW.column_digits))[None, :]
-    )
+    base += _offset(first_column, OF_COLUMNS, column.shape[0])
+    return base + (_offset(row, OF_ROWS, 1)[:, None] + _offset(column, OF_COLUMNS, 1)[None, :])
 
 
 @triton.jit

@@ -27,8 +27,6 @@ def test_the_native_tilings_index_and_mask_rightly(monkeypatch, tiling, format, 
     """Each with the portable multiply, which leaves all else as gfx950 and Blackwell run it."""
     staged = format == "nvfp4" or not tiling.can_round_in_registers
     plan = replace(tiling, native=False, stages=1, split=2, staged=staged)
-    if torch.cuda.get_device_capability(GPU) not in ((9, 0), (9, 5), (10, 0)):
-        pytest.skip("the decoded tiles need more shared memory than this GPU may have")
     monkeypatch.setattr(linear, "choose_plan", lambda problem, target: plan)
     monkeypatch.setattr(eager_linear, "_calls", {})
     m, n, k = plan.tile_m + 3, plan.tile_n + 16, 3 * plan.tile_k + 64

@@ -17,7 +17,7 @@ REFERENCE = "reference"
 # Fastest first, each with the device type that it needs. That is known here, so that other devices never import it.
 BACKENDS: dict[str, str | None] = {"cuda": "cuda", "triton": "cuda", REFERENCE: None}
 
-_BLACKWELL = 100
+_NATIVE_CAPABILITIES = (100, 120)  # The Blackwell chips that the triton back end multiplies natively on.
 
 _warned: set[torch.device] = set()
 
@@ -75,7 +75,7 @@ def choose(device: torch.device, name: str | None = None) -> Backend:
 
 def triton_takes_over(problem: LinearProblem, capability: int) -> bool:
     """From the cuda back end, which does not use Blackwell's FP4 tensor cores. One token has no need of them."""
-    return capability >= _BLACKWELL and problem.m > 1 and problem.activation_format == problem.weight.format
+    return capability in _NATIVE_CAPABILITIES and problem.m > 1 and problem.activation_format == problem.weight.format
 
 
 def choose_for_linear(problem: LinearProblem, name: str | None = None) -> Backend:

@@ -8,7 +8,7 @@ from support.gfx950.assembly import M0, EmulationError
 from support.gfx950.wave import LANE, LANES, WORD
 
 _WORDS = {"dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
-_LOADS = {"ubyte": 1, "ushort": 2} | _WORDS
+_LOADS = {"ubyte": 1, "sbyte": 1, "ushort": 2, "sshort": 2} | _WORDS
 # The bytes of the register that a store takes.
 _STORES = {"byte": (0, 1), "short": (0, 2), "byte_d16_hi": (2, 3), "short_d16_hi": (2, 4)}
 _STORES |= {name: (0, size) for name, size in _WORDS.items()}
@@ -55,6 +55,8 @@ def _load(locate, size, wave, instruction):
     starts, reaching = locate(wave, instruction, instruction.operands[0 if into_lds else 1], size)
     data = np.zeros((LANES, size), np.uint8)
     data[reaching] = wave.memory.read(_spans(starts[reaching], size))
+    if instruction.opcode.endswith(("sbyte", "sshort")):
+        data = data.view(f"i{size}").astype(np.int32).view(np.uint8)
     if into_lds:
         targets = wave.scalars[M0] + _offset(instruction) + LANE * size
         wave.lds.write(_spans(targets[wave.active], size), data[wave.active])

@@ -1,7 +1,7 @@
 """Estimates of a plan's time in microseconds. Only their order matters.
 
-Each is a fixed part plus the slowest of several resources. The constants are a least-squares fit to H100 timings of
-many plans on many shapes, so read each as a rate in this model and not as a measurement by itself.
+Each is a fixed part plus the slowest of several resources. The constants are chosen to match H100 timings of whole
+plans, so read each as a rate in this model and not as a measurement by itself.
 """
 
 from __future__ import annotations

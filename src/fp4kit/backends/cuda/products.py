@@ -22,10 +22,9 @@ from fp4kit.backends.interface import Dense, LinearProblem
 
 _WGMMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 _WGMMA_BYTES = 32
-_LEADING_STAGES = 99
 # What memory delivers between two kernels. More is evicted, or delays the kernel that is still running.
 _PREFETCH_BYTES = 3 << 20
-# The longest runs of the FP8 tensor cores that keep the contract when all products have one sign, by activations.
+# Runs of the FP8 tensor cores short enough for products that all have one sign. docs/kernels.md has the errors.
 _PROMOTION_STEPS = {"fp8": 5, "mxfp4": 8}
 
 
@@ -142,7 +141,6 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, fields: Fields, staging: Stagi
         tokens=plan.tokens,
         shared_totals=plan.shared_totals,
         stages=plan.stages,
-        leading_stages=_LEADING_STAGES,
         split=plan.split,
         sharing=plan.sharing,
         whole_blocks=problem.n % (plan.rows * plan.sharing) == 0,

@@ -22,9 +22,6 @@ DEVICE void fill_stages(Shared& shared, Cursor& cursor, const Work& work, Fill f
 DEVICE void copy_activations(Shared& shared, Cursor& cursor, const TensorMap& map, const Work& work) {
   const int first_token = sharing_rank() * (kTokens / kSharing);
   fill_stages(shared, cursor, work, [&](int stage, int step) {
-    if (!Weight::kTiled && stage == LEADING_STAGES && cursor.parity == 0) {
-      shared.filled[0].wait(0);  // Or the first gathered weights would queue behind a whole ring of activations.
-    }
     if (elect_one()) {
       shared.filled[stage].arrive_and_expect(sizeof(StageActivations));
       UNROLL

@@ -9,10 +9,11 @@ import torch
 from fp4kit.backends.cuda import planner
 from fp4kit.backends.cuda.candidates import candidates
 from fp4kit.backends.cuda.chip import H100, REGISTERS_PER_SM, RESERVED_SHARED_BYTES
-from fp4kit.backends.cuda.launch import POINTER, STEP_SIZE, WARP_SIZE, ceil_div
+from fp4kit.backends.cuda.launch import POINTER, STEP_SIZE, WARP_SIZE
 from fp4kit.backends.cuda.planner import choose_plan
 from fp4kit.backends.cuda.plans import FP8, WARPGROUP_SIZE, GemmPlan, GemvPlan, SkinnyPlan
 from fp4kit.backends.cuda.products import staging_for
+from fp4kit.formats.layouts import ceil_div
 from support.cases import PREPARED_SCALES, Case
 from support.makers import ACTIVATIONS, BLOCK, FLOAT_DTYPES
 from support.plans import AMPERE_AS_PTX, OTHER_CHIPS, launches

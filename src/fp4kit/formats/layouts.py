@@ -23,8 +23,12 @@ TILE_ELEMENTS = 128
 TRAILER_BYTES = 2  # For each padded row of prepared MXFP4 scales.
 
 
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
 def round_up(value: int, multiple: int) -> int:
-    return (value + multiple - 1) // multiple * multiple
+    return ceil_div(value, multiple) * multiple
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ import torch
 
 from fp4kit.backends.cuda.chip import MOST_REGISTERS, RESERVED_SHARED_BYTES, Chip
 from fp4kit.backends.cuda.device_types import has_vectors, is_tiled
-from fp4kit.backends.cuda.launch import CHUNK_SIZE, PANEL_ROWS, STEP_SIZE, TOKEN_GROUP, WARP_SIZE, ceil_div
+from fp4kit.backends.cuda.launch import CHUNK_SIZE, PANEL_ROWS, STEP_SIZE, TOKEN_GROUP, WARP_SIZE
 from fp4kit.backends.cuda.plans import FP8, Arithmetic, GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
 from fp4kit.backends.interface import Dense, LinearProblem, Packed
-from fp4kit.formats.layouts import TILED_TIGHT_SCALES
+from fp4kit.formats.layouts import TILED_TIGHT_SCALES, ceil_div
 from fp4kit.formats.spec import MXFP4
 
 ONE_LAUNCH_TOKENS = 16  # Up to here, rounding to MXFP4 always happens inside the product.

@@ -9,10 +9,11 @@ import torch
 from fp4kit.backends.cuda.chip import chip_of
 from fp4kit.backends.cuda.compiler import Source
 from fp4kit.backends.cuda.device_types import FLOAT_TYPES, operand_fields, operand_type, view_fields
-from fp4kit.backends.cuda.launch import CHUNK_SIZE, POINTER, Launch, ceil_div
+from fp4kit.backends.cuda.launch import CHUNK_SIZE, POINTER, Launch
 from fp4kit.backends.cuda.launcher import Launcher
 from fp4kit.backends.interface import Dense, Packed, Strides
 from fp4kit.backends.operands import describe_dense, describe_packed, row_scale_strides
+from fp4kit.formats.layouts import ceil_div
 from fp4kit.formats.spec import NVFP4, Format
 from fp4kit.formats.tensor import FP4Tensor
 

@@ -10,10 +10,11 @@ import math
 
 from fp4kit.backends.cuda.chip import RESERVED_SHARED_BYTES, Chip
 from fp4kit.backends.cuda.device_types import scale_spread
-from fp4kit.backends.cuda.launch import CHUNK_SIZE, STEP_SIZE, WARP_SIZE, ceil_div
+from fp4kit.backends.cuda.launch import CHUNK_SIZE, STEP_SIZE, WARP_SIZE
 from fp4kit.backends.cuda.plans import FP8, Arithmetic, GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
 from fp4kit.backends.cuda.products import staging_for
 from fp4kit.backends.interface import LinearProblem, Packed
+from fp4kit.formats.layouts import ceil_div
 from fp4kit.formats.spec import NVFP4
 
 _SCHEDULERS = 4  # In an SM.

@@ -19,10 +19,6 @@ POINTER = None
 Fields = tuple[int | None, ...]
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 @dataclass(frozen=True)
 class Box:
     """A `[matrices, rows, columns]` array, and the swizzled lines that the copy engine takes from it at once."""

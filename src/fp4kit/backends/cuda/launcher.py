@@ -15,6 +15,7 @@ from cuda.bindings import driver
 from fp4kit.backends.cuda.chip import Chip, chip_of
 from fp4kit.backends.cuda.compiler import Source, build
 from fp4kit.backends.cuda.launch import POINTER, Box, Launch
+from fp4kit.formats.layouts import round_up
 
 _TENSOR_MAP_BYTES = 128
 _LINE_BYTES = 128
@@ -85,7 +86,7 @@ class _TensorMap:
     def __init__(self, box: Box, index: int) -> None:
         self._box, self._index = box, index
         self._storage = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
-        self.address = -(-ctypes.addressof(self._storage) // _TENSOR_MAP_BYTES) * _TENSOR_MAP_BYTES
+        self.address = round_up(ctypes.addressof(self._storage), _TENSOR_MAP_BYTES)
         self._map = driver.CUtensorMap(_ptr=self.address)
         self._data = 0
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 
 from fp4kit.backends.cuda.chip import Chip, chip_of
-from fp4kit.backends.cuda.launch import ceil_div
 from fp4kit.backends.cuda.launcher import Launcher
 from fp4kit.backends.cuda.planner import choose_plan
 from fp4kit.backends.cuda.plans import GemmPlan, Plan
 from fp4kit.backends.cuda.products import product_launch, staging_for
 from fp4kit.backends.interface import BoundLinear, LinearProblem
+from fp4kit.formats.layouts import ceil_div
 from fp4kit.formats.tensor import FP4Tensor
 
 

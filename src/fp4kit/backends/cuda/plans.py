@@ -9,8 +9,9 @@ import torch
 
 from fp4kit.backends.cuda.chip import MOST_REGISTERS, REGISTERS_PER_SM, THREADS_PER_SM
 from fp4kit.backends.cuda.device_types import scale_spread
-from fp4kit.backends.cuda.launch import PANEL_ROWS, STEP_SIZE, TILE_ROWS, TOKEN_GROUP, WARP_SIZE, ceil_div
+from fp4kit.backends.cuda.launch import PANEL_ROWS, STEP_SIZE, TILE_ROWS, TOKEN_GROUP, WARP_SIZE
 from fp4kit.backends.interface import Dense, LinearProblem
+from fp4kit.formats.layouts import ceil_div
 from fp4kit.formats.spec import NVFP4
 
 WARPGROUP_SIZE = 4 * WARP_SIZE

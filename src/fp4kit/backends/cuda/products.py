@@ -15,10 +15,11 @@ from fp4kit.backends.cuda.device_types import (
     output_fields,
     output_type,
 )
-from fp4kit.backends.cuda.launch import CHUNK_SIZE, PANEL_ROWS, POINTER, STEP_SIZE, Box, Fields, Launch, ceil_div
+from fp4kit.backends.cuda.launch import CHUNK_SIZE, PANEL_ROWS, POINTER, STEP_SIZE, Box, Fields, Launch
 from fp4kit.backends.cuda.plans import GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
 from fp4kit.backends.cuda.staging import Staging, given_scale_strides, rounding
 from fp4kit.backends.interface import Dense, LinearProblem
+from fp4kit.formats.layouts import ceil_div
 
 _WGMMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 _WGMMA_BYTES = 32

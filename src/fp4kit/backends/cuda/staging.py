@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from fp4kit.backends.cuda.compiler import Source
 from fp4kit.backends.cuda.device_types import FLOAT_TYPES, VECTOR_BYTES, operand_fields, operand_type, view_fields
-from fp4kit.backends.cuda.launch import CHUNK_SIZE, POINTER, WARP_SIZE, Launch, ceil_div
+from fp4kit.backends.cuda.launch import CHUNK_SIZE, POINTER, WARP_SIZE, Launch
 from fp4kit.backends.cuda.plans import FP8, Arithmetic
 from fp4kit.backends.interface import Dense, LinearProblem, Packed, Strides
+from fp4kit.formats.layouts import ceil_div
 
 _MOST_THREADS = 512
 _SPARE_TOKENS = 256  # The GEMM reads the factors of a whole tile of tokens, present or not.

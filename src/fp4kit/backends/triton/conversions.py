@@ -11,8 +11,9 @@ from fp4kit.backends.interface import Packed, Strides
 from fp4kit.backends.operands import describe_dense, describe_packed, row_scale_strides
 from fp4kit.backends.triton import views
 from fp4kit.backends.triton.kernels import conversions as kernels
-from fp4kit.backends.triton.launch import Buffer, Kernel, Launch, Pointer, Program, ceil_div, constants
+from fp4kit.backends.triton.launch import Buffer, Kernel, Launch, Pointer, Program, constants
 from fp4kit.backends.triton.launcher import Launcher
+from fp4kit.formats.layouts import ceil_div
 from fp4kit.formats.spec import NVFP4, Format
 from fp4kit.formats.tensor import FP4Tensor
 

@@ -9,10 +9,6 @@ from typing import Any
 import torch
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 @dataclass(frozen=True)
 class Pointer:
     """An argument that each call supplies, under this name."""

@@ -7,9 +7,9 @@ chip. They are estimates, and have not been fitted to measurements.
 from __future__ import annotations
 
 from fp4kit.backends.interface import LinearProblem
-from fp4kit.backends.triton.launch import ceil_div
 from fp4kit.backends.triton.plans import Plan, candidates, token_bytes
 from fp4kit.backends.triton.targets import Target
+from fp4kit.formats.layouts import ceil_div
 
 _LAUNCH_CYCLES = 3000
 _START_CYCLES = 1000  # Of a workgroup: its first loads and its stores.

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from fp4kit.backends.interface import Dense, LinearProblem, Packed
-from fp4kit.backends.triton.launch import ceil_div
 from fp4kit.backends.triton.targets import Target
+from fp4kit.formats.layouts import ceil_div
 from fp4kit.formats.spec import FORMATS
 
 _MOST_SPLIT = 8

@@ -10,9 +10,10 @@ from fp4kit.backends.interface import LinearProblem, Packed
 from fp4kit.backends.triton import views
 from fp4kit.backends.triton.conversions import Floats, fp8_program, rounding_program, row_maxima_program, row_scales
 from fp4kit.backends.triton.kernels.product import product, sum_splits
-from fp4kit.backends.triton.launch import Buffer, Kernel, Launch, Pointer, Program, ceil_div, constants
+from fp4kit.backends.triton.launch import Buffer, Kernel, Launch, Pointer, Program, constants
 from fp4kit.backends.triton.plans import Plan
 from fp4kit.backends.triton.targets import Target
+from fp4kit.formats.layouts import ceil_div
 from fp4kit.formats.spec import FORMATS, NVFP4
 
 _SUMMED_COLUMNS = 512

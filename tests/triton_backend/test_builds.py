@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from fp4kit.backends.triton import compiler, planner, plans
 from fp4kit.backends.triton.products import linear_program
@@ -12,6 +13,9 @@ from fp4kit.formats.spec import MXFP4, NVFP4
 from fp4kit.tasks import builds as building
 from fp4kit.tasks import problems
 from fp4kit.tasks.problems import gemv_problem, mm_problem
+from support.cases import Operands, describe
+from support.makers import random_fp4
+from support.views import awkward_fp4
 
 NATIVE = {"gfx950": ("v_mfma_scale_f32_", "f8f6f4"), "sm_100": ("tcgen05.mma", "block_scale")}
 NATIVE["sm_120"] = ("mma.sync", "block_scale")
@@ -80,3 +84,12 @@ def test_a_broken_cache_only_costs_time(monkeypatch, tmp_path, fault):
     if fault == "unwritable":
         monkeypatch.setenv("TRITON_CACHE_DIR", str(records[0] / "below_a_file"))
     assert compiler.compile_kernel(kernel, target).asm["amdgcn"] == expected
+
+
+def test_packed_activations_with_strided_bytes_build_for_hopper():
+    """They reach `dot` through shared memory, where Triton 3.6 fails on some reshapes."""
+    target = TARGETS["sm_90"]
+    x, weight = (awkward_fp4(random_fp4("nvfp4", (2, rows, 48)), "transposed") for rows in (1, 70))
+    problem = describe(Operands(x, weight), torch.empty(2, 1, 70), None)
+    kernel = linear_program(problem, planner.choose_plan(problem, target), target).launches[0].kernel
+    assert "wgmma" in compiler.compile_kernel(kernel, target).asm["ptx"]

@@ -15,6 +15,7 @@ E8M0_NAN = tl.constexpr(0xFF)
 E4M3_NAN = tl.constexpr(0x7F)
 _E2M1_FIELDS = tl.constexpr(0x81C00000 - (1 << 32))
 _E4M3_FIELDS = tl.constexpr(0x87F00000 - (1 << 32))
+_BFLOAT16_SIGNS = tl.constexpr(0x80008000 - (1 << 32))
 _SMALLEST_E8M0_BITS = tl.constexpr(0x00400000)  # 2^-127 is subnormal.
 
 
@@ -88,3 +89,16 @@ def decode(codes: tl.tensor, factors: tl.tensor) -> tl.tensor:
     low = float_of((pairs << 28 >> 6) & _E2M1_FIELDS) * 2.0**126 * factors[:, :, None]
     high = float_of((pairs << 24 >> 6) & _E2M1_FIELDS) * 2.0**126 * factors[:, :, None]
     return tl.join(low, high).reshape(rows, 2 * codes.shape[1])
+
+
+@triton.jit
+def decode_in_bfloat16(codes: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """`decode`, for factors that bfloat16 holds. Both codes of a byte stay in one register, which halves the work."""
+    SHAPE: tl.constexpr = (codes.shape[0], 2 * codes.shape[1])
+    pairs = codes.to(tl.int32)
+    # One multiply takes both magnitudes to their fields, and another both signs.
+    fields = (pairs * 0x00040040 & 0x01C001C0) | (pairs * 0x01001000 & _BFLOAT16_SIGNS)
+    tiny = tl.join(fields.to(tl.int16), (fields >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True).reshape(SHAPE)
+    # Triton 3.6 fails on some operands of `dot` that a reshape made last, so the multiply comes after it.
+    spread = factors.to(tl.bfloat16)[:, :, None].broadcast_to(SHAPE[0], factors.shape[1], SHAPE[1] // factors.shape[1])
+    return tiny * tl.full((), 2.0**126, tl.bfloat16) * spread.reshape(SHAPE)

@@ -7,7 +7,7 @@ the side of the matrix instruction that needs many rows.
 import triton
 import triton.language as tl
 
-from fp4kit.backends.triton.kernels.floats import MXFP4_BLOCK, bits_of, decode, decode_scales, float_of
+from fp4kit.backends.triton.kernels.floats import MXFP4_BLOCK, bits_of, decode_in_bfloat16, decode_scales, float_of
 
 _BFLOAT16_FIELDS = tl.constexpr(-(1 << 16))
 
@@ -37,7 +37,7 @@ def multiply_packed(
 @triton.jit
 def decoded(packed: tl.tuple, BLOCK: tl.constexpr) -> tl.tensor:
     """An element times its block scale has at most six significant bits, so bfloat16 holds it exactly."""
-    return decode(packed[0], decode_scales(packed[1], BLOCK)).to(tl.bfloat16)
+    return decode_in_bfloat16(packed[0], decode_scales(packed[1], BLOCK))
 
 
 @triton.jit

@@ -29,22 +29,22 @@ struct PackedChunk {
 struct E2m1 {
   static constexpr float kMax = 6.0f;
 
-  // Eight magnitudes, rounded to nearest even and saturated, each with the sign bit of its `signs`.
+  // Eight values, rounded to nearest even and saturated.
   //
   // The code is the least of three lines in the magnitude, one for each spacing of the grid. Adding 2^23 rounds a
   // line to an integer in the low bits. The bits of 2^23 itself pile up to a constant, which is taken off once.
-  DEVICE static u32 encode(const float* magnitudes, const float* signs) {
+  DEVICE static u32 encode(const float* values) {
     constexpr float kRounder = 0x1p23f;
     constexpr u32 kRounderBits = 0x4b000000;
     u32 word = 0;
     UNROLL
     for (int i = 7; i >= 0; i--) {
-      const float magnitude = fabsf(magnitudes[i]);
+      const float magnitude = fabsf(values[i]);
       const float by_halves = fmaf(magnitude, 2.0f, kRounder);
       const float by_ones = magnitude + (kRounder + 2.0f);
       const float by_twos = fmaf(magnitude, 0.5f, kRounder + 4.0f);
       const float code = fminf(fminf(by_halves, by_ones), fminf(by_twos, kRounder + 7.0f));
-      word = __funnelshift_l(__float_as_uint(signs[i]), word, 1) * 8 + __float_as_uint(code);
+      word = __funnelshift_l(__float_as_uint(values[i]), word, 1) * 8 + __float_as_uint(code);
     }
     return word - kRounderBits * 0x11111111u;
   }

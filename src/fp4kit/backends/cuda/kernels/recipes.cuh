@@ -35,7 +35,7 @@ DEVICE PackedChunk quantize_mxfp4(const Floats& x) {
   PackedChunk chunk;
   UNROLL
   for (int i = 0; i < kChunkWords; i++) {
-    chunk.words[i] = is_finite(largest) ? E2m1::encode(scaled.value + 8 * i, x.value + 8 * i) : 0;
+    chunk.words[i] = is_finite(largest) ? E2m1::encode(scaled.value + 8 * i) : 0;
   }
   chunk.scales = is_finite(largest) ? scale : E8m0::kNan;
   return chunk;
@@ -46,23 +46,22 @@ DEVICE float nvfp4_tensor_scale(float largest) {
   return scale == 0.0f ? 1.0f : scale;
 }
 
-// Correctly rounded quotients by one divisor, wherever the last bit can decide a code.
+// Quotients by one divisor that get the codes of correctly rounded ones. A dividend of -0 gives +0, as the recipe wants.
 template <int kCount>
-DEVICE void divide_all(float* quotients, const float* dividends, float divisor) {
-  if (divisor > 0x1p-90f && divisor < 0x1p90f) {
-    // A full division's Newton steps, sharing its reciprocal. Beyond 8 every quotient saturates alike.
+DEVICE void divide_all(float* quotients, const float* dividends, float largest, float divisor) {
+  if (divisor > 0x1p-90f && divisor < 0x1p90f && largest < 0x1p30f * divisor) {
+    // One Newton step on a shared reciprocal. An exhaustive search over the divisor's mantissa finds no quotient that
+    // it leaves on the wrong side of a boundary between codes.
     const float reciprocal = __frcp_rn(divisor);
     UNROLL
     for (int i = 0; i < kCount; i++) {
-      const float dividend = fminf(fabsf(dividends[i]), 8.0f * divisor);
-      float quotient = dividend * reciprocal;
-      quotient = fmaf(fmaf(-quotient, divisor, dividend), reciprocal, quotient);
-      quotients[i] = fmaf(fmaf(-quotient, divisor, dividend), reciprocal, quotient);
+      const float estimate = dividends[i] * reciprocal;
+      quotients[i] = fmaf(fmaf(-estimate, divisor, dividends[i]), reciprocal, estimate);
     }
   } else {
     UNROLL
     for (int i = 0; i < kCount; i++) {
-      quotients[i] = dividends[i] == 0.0f ? 0.0f : __fdiv_rn(dividends[i], divisor);
+      quotients[i] = dividends[i] == 0.0f ? 0.0f : copysignf(__fdiv_rn(dividends[i], divisor), dividends[i]);
     }
   }
 }
@@ -78,15 +77,10 @@ DEVICE PackedChunk quantize_nvfp4(const Floats& x, float tensor_scale) {
     const u32 scale = E4m3::pack(wanted == 0.0f ? 1.0f : max_or_nan(wanted, E4m3::kMin), 0.0f);
 
     float scaled[kBlock];
-    divide_all<kBlock>(scaled, values, __fmul_rn(E4m3::unpack(scale).x, tensor_scale));
-    float signs[kBlock];
-    UNROLL
-    for (int i = 0; i < kBlock; i++) {
-      signs[i] = __fadd_rn(values[i], 0.0f);  // This recipe writes -0 as +0.
-    }
+    divide_all<kBlock>(scaled, values, largest, __fmul_rn(E4m3::unpack(scale).x, tensor_scale));
     UNROLL
     for (int i = 0; i < 2; i++) {
-      chunk.words[2 * block + i] = is_finite(largest) ? E2m1::encode(scaled + 8 * i, signs + 8 * i) : 0;
+      chunk.words[2 * block + i] = is_finite(largest) ? E2m1::encode(scaled + 8 * i) : 0;
     }
     chunk.scales |= (is_finite(largest) ? scale : E4m3::kNan) << (8 * block);
   }

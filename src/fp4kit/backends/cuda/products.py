@@ -26,7 +26,7 @@ _WGMMA_BYTES = 32
 # What memory delivers between two kernels. More is evicted, or delays the kernel that is still running.
 _PREFETCH_BYTES = 3 << 20
 # Runs of the FP8 tensor cores short enough for products that all have one sign. docs/kernels.md has the errors.
-_PROMOTION_STEPS = {"fp8": 5, "mxfp4": 8}
+_PROMOTION_STEPS = {"fp8": 5, "mxfp4": 4}
 
 
 def copy_engine_can_read(problem: LinearProblem) -> bool:

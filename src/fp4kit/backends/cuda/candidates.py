@@ -12,6 +12,7 @@ from fp4kit.backends.cuda.chip import MOST_REGISTERS, RESERVED_SHARED_BYTES, Chi
 from fp4kit.backends.cuda.device_types import has_vectors, is_tiled
 from fp4kit.backends.cuda.launch import CHUNK_SIZE, PANEL_ROWS, STEP_SIZE, TOKEN_GROUP, WARP_SIZE
 from fp4kit.backends.cuda.plans import FP8, Arithmetic, GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
+from fp4kit.backends.cuda.products import copy_engine_can_read
 from fp4kit.backends.interface import Dense, LinearProblem, Packed
 from fp4kit.formats.layouts import TILED_TIGHT_SCALES, ceil_div
 from fp4kit.formats.spec import MXFP4
@@ -34,7 +35,8 @@ def candidates(problem: LinearProblem, chip: Chip) -> Iterator[Plan]:
     if problem.m <= _MOST_SKINNY_TOKENS or not chip.has_wgmma:
         yield from _skinny_plans(problem, chip)
     wants_one_launch = problem.m <= ONE_LAUNCH_TOKENS and problem.activations == "mxfp4"
-    if problem.m > TOKEN_GROUP and chip.has_wgmma and not wants_one_launch:
+    may_pay = problem.m > TOKEN_GROUP or (problem.m > 1 and copy_engine_can_read(problem))
+    if may_pay and chip.has_wgmma and not wants_one_launch:
         for arithmetic in _arithmetics(problem):
             yield from _gemm_plans(problem, chip, arithmetic)
 

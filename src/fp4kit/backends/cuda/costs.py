@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from fp4kit.backends.cuda.chip import RESERVED_SHARED_BYTES, Chip
+from fp4kit.backends.cuda.chip import H100, RESERVED_SHARED_BYTES, Chip
 from fp4kit.backends.cuda.device_types import scale_spread
 from fp4kit.backends.cuda.launch import CHUNK_SIZE, STEP_SIZE, WARP_SIZE
 from fp4kit.backends.cuda.plans import FP8, Arithmetic, GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
@@ -19,69 +19,71 @@ from fp4kit.formats.spec import NVFP4
 
 _SCHEDULERS = 4  # In an SM.
 _MEMORY_BYTES_PER_US = 3.2e6
+# Clusters cannot straddle the chip's groups of SMs, so those of more than two blocks reach only so many of an H100's.
+_SMS_IN_CLUSTERS = {3: 117, 4: 120, 6: 102}
 
 
 class _Staging:
-    fixed = 1.78
-    bytes_per_us = 2950000.0
+    fixed = 1.06
+    bytes_per_us = 2370000.0
 
 
 class _Decoding:
     """Relative to narrow MXFP4 as 16-bit floats."""
 
-    nvfp4 = 1.21
-    any_mxfp4 = 1.22
-    to_fp8 = 1.17
+    nvfp4 = 1.18
+    any_mxfp4 = 1.23
+    to_fp8 = 0.966
 
 
 class _Gemv:
-    fixed = 0.974
-    sharpness = 5.91
-    row_round = 0.0365
-    vector_round = 0.0481
-    warp = 0.192
-    load_latency = 0.781
-    revisiting = 0.214  # Memory is slower when each row is read in several short pieces.
-    tail = 0.101  # Of a block's life, while the chip drains.
+    fixed = 1.14
+    sharpness = 5.32
+    row_round = 0.0336
+    vector_round = 0.00876
+    warp = 0.195
+    load_latency = 1.07
+    revisiting = 0.0263  # Memory is slower when each row is read in several short pieces.
+    tail = 0.127  # Of a block's life, while the chip drains.
 
 
 class _Skinny:
-    fixed = 0.893
+    fixed = 1.21
     sharpness = 1.97
-    decode_tile = 0.0949
-    multiply_fragment = 0.0206
-    load_group = 0.0282
-    convert_group = 0.0659
-    warp = 0.263
-    lone_warp = 1.27  # Its slowdown with no other to fill its stalls.
-    load_latency = 0.311
-    token_step = 0.00452  # Through L1.
-    finish_fragment = 0.0251
-    finish_warp = 0.0126
-    exchange = 0.723
+    decode_tile = 0.0867
+    multiply_fragment = 0.0031
+    load_group = 0.0372
+    convert_group = 0.0553
+    warp = 0.136
+    lone_warp = 2.16  # Its slowdown with no other to fill its stalls.
+    load_latency = 0.0458
+    token_step = 0.0059  # Through L1.
+    finish_fragment = 0.00804
+    finish_warp = 0.0289
+    exchange = 0.216
 
 
 class _Gemm:
-    fixed = 0.99
-    sharpness = 6.38
-    token_step = 0.00248  # For one panel, on the 16-bit tensor cores.
-    promoting = 0.467  # Extra, on the FP8 ones.
-    decode_step = 0.141
-    tensor_interference = 0.63  # Decoding and the tensor cores share the register file.
-    lone_decode_step = 0.184
-    lone_tensor_share = 0.509
-    sm_bytes_per_us = 112000.0
-    l2_bytes_per_us = 10000000.0
-    gather_step = 0.0882
-    fill_latency = 0.418
-    crowding = 0.0741  # With room for two, the scheduler may put two blocks on one SM while another idles.
-    tile = 0.297
-    store_token = 0.0023
-    exchange = 0.545
-    exchange_token = 0.00406
-    team = 0.1
-    scan = 0.455
-    scan_step = 0.0231
+    fixed = 0.671
+    sharpness = 4.57
+    token_step = 0.00242  # For one panel, on the 16-bit tensor cores.
+    promoting = 0.28  # Extra, on the FP8 ones.
+    decode_step = 0.151
+    tensor_interference = 0.55  # Decoding and the tensor cores share the register file.
+    lone_decode_step = 0.162
+    lone_tensor_share = 0.398
+    sm_bytes_per_us = 144000.0
+    l2_bytes_per_us = 38700000.0
+    gather_step = 0.053
+    fill_latency = 0.79
+    crowding = 0.0107  # With room for two, the scheduler may put two blocks on one SM while another idles.
+    tile = 1.52
+    store_token = 0.000484
+    exchange = 0.0189
+    exchange_token = 0.00811
+    team = 0.00379
+    scan = 0.503
+    scan_step = 0.0514
 
 
 def cost(problem: LinearProblem, plan: Plan, chip: Chip) -> float:
@@ -113,8 +115,7 @@ def _decoding(problem: LinearProblem, arithmetic: Arithmetic) -> float:
 
 def _residency(blocks: int, cluster: int, blocks_per_sm: int, chip: Chip) -> tuple[int, int]:
     """How many waves the blocks take, and how many share the busiest SM in one."""
-    # Clusters cannot straddle the chip's groups of SMs, so large ones leave some SMs unused.
-    sms = chip.sms if cluster <= 2 else max(chip.sms * (30 if cluster <= 4 else 27) // 33, 1)
+    sms = max(chip.sms * _SMS_IN_CLUSTERS.get(cluster, H100.sms) // H100.sms, 1)
     slots = max(sms * blocks_per_sm // cluster, 1) * cluster
     return ceil_div(blocks, slots), ceil_div(min(blocks, slots), sms)
 

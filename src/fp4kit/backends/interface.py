@@ -1,17 +1,18 @@
 """What the operations ask of a back end.
 
-`linear` runs in two steps. `bind_linear` sees a description of the operands, once, and does all the
-planning. The function that it returns sees only the operands, on every call that fits the description.
+`linear` and `moe` run in two steps. `bind_linear` or `bind_moe` sees a description of the operands, once, and does all
+the planning. The function that it returns sees only the operands, on every call that fits the description.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
+from fp4kit.backends.swiglu import SwiGLU
 from fp4kit.formats.layouts import Layout
 from fp4kit.formats.spec import FORMATS, Format
 from fp4kit.formats.tensor import FP4Tensor
@@ -73,6 +74,66 @@ BoundLinear = Callable[
 """`(x, weight, bias, input_scale, out)`. Each keeps the caller's shape, and can be viewed as the problem says."""
 
 
+@dataclass(frozen=True)
+class Projection:
+    """One of the two products of every expert. The batch axis of `weight` and `bias` counts the experts."""
+
+    n: int
+    k: int
+    weight: Packed
+    bias: Dense | None = None
+    input_scale_stride: int | None = None  # Between the experts' float32 input scales: 0 if they share one.
+
+
+@dataclass(frozen=True)
+class MoEProblem:
+    """A mixture of experts as docs/moe.md defines it, valid and with no empty axis.
+
+    A *slot* is one of a token's `top_k` choices. The slots' ids and weights are contiguous `[tokens, top_k]`, with no
+    promise of alignment. The result is contiguous and aligned `[tokens, hidden]`, in the dtype of x.
+    """
+
+    device: torch.device
+    tokens: int
+    top_k: int
+    experts: int
+    x: Dense  # `[1, tokens, hidden]`.
+    gate_up: Projection  # `[experts, 2 * intermediate, hidden]`.
+    down: Projection  # `[experts, hidden, intermediate]`. Its format and layouts need not be those of `gate_up`.
+    expert_id_dtype: torch.dtype  # int32 or int64.
+    expert_weight_dtype: torch.dtype  # bfloat16, float16 or float32.
+    gate: SwiGLU
+    activations: str | None = None
+
+    @property
+    def hidden(self) -> int:
+        return self.down.n
+
+    @property
+    def intermediate(self) -> int:
+        return self.down.k
+
+    @property
+    def slots(self) -> int:
+        return self.tokens * self.top_k
+
+
+class MoEOperands(NamedTuple):
+    x: torch.Tensor
+    gate_up: FP4Tensor
+    down: FP4Tensor
+    expert_ids: torch.Tensor
+    expert_weights: torch.Tensor
+    gate_up_bias: torch.Tensor | None = None
+    down_bias: torch.Tensor | None = None
+    gate_up_input_scale: torch.Tensor | None = None
+    down_input_scale: torch.Tensor | None = None
+
+
+BoundMoE = Callable[[MoEOperands, torch.Tensor], None]
+"""`(operands, out)`. It writes all of `out`, the rows of tokens that have no expert included."""
+
+
 class Backend(Protocol):
     """A back end is a module with these functions. Their arguments have been validated and are not empty."""
 
@@ -80,6 +141,8 @@ class Backend(Protocol):
         """Why this back end cannot run on `device`, or None if it can."""
 
     def bind_linear(self, problem: LinearProblem) -> BoundLinear: ...
+
+    def bind_moe(self, problem: MoEProblem) -> BoundMoE: ...
 
     def quantize(
         self, x: torch.Tensor, format: Format, recipe: str, tensor_scale: torch.Tensor | None

@@ -6,12 +6,14 @@ stride 0, a lone column stride 1, and a lone row the stride that a next row woul
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 
-from fp4kit.backends.interface import Dense, Packed, Strides
+from fp4kit.backends.interface import Dense, LinearProblem, MoEOperands, MoEProblem, Packed, Projection, Strides
+from fp4kit.backends.swiglu import SwiGLU
 from fp4kit.formats.layouts import Layout
 from fp4kit.formats.slabs import matrices_are_contiguous
 from fp4kit.formats.tensor import FP4Tensor
@@ -75,4 +77,57 @@ def describe_packed(tensor: FP4Tensor, batch_axes: int) -> Packed:
         _stored_strides(tensor._scales, tensor._scale_layout, batch_axes),
         row_scale_strides(tensor._tensor_scale, tensor.shape, batch_axes),
         _is_aligned(tensor._codes) and _is_aligned(tensor._scales),
+    )
+
+
+def describe_linear(
+    x: torch.Tensor | FP4Tensor,
+    weight: FP4Tensor,
+    bias: torch.Tensor | None,
+    activations: str | None,
+    input_scale: torch.Tensor | None,
+    out: torch.Tensor,
+) -> LinearProblem:
+    *batch, n, k = weight.shape
+    axes = len(batch)
+    return LinearProblem(
+        device=weight.device,
+        batch=math.prod(batch),
+        m=math.prod(x.shape[axes:-1]),
+        n=n,
+        k=k,
+        x=describe_packed(x, axes) if isinstance(x, FP4Tensor) else describe_dense(x, axes),
+        weight=describe_packed(weight, axes),
+        out=describe_dense(out, axes),
+        bias=None if bias is None else describe_bias(bias),
+        activations=activations,
+        input_scale_strides=row_scale_strides(input_scale, x.shape, axes),
+    )
+
+
+def _describe_projection(weight: FP4Tensor, bias: torch.Tensor | None, input_scale: torch.Tensor | None) -> Projection:
+    _, n, k = weight.shape
+    return Projection(
+        n=n,
+        k=k,
+        weight=describe_packed(weight, batch_axes=1),
+        bias=None if bias is None else describe_bias(bias),
+        input_scale_stride=None if input_scale is None else 0 if input_scale.numel() == 1 else input_scale.stride(0),
+    )
+
+
+def describe_moe(operands: MoEOperands, gate: SwiGLU, activations: str | None) -> MoEProblem:
+    tokens, top_k = operands.expert_ids.shape
+    return MoEProblem(
+        device=operands.x.device,
+        tokens=tokens,
+        top_k=top_k,
+        experts=operands.gate_up.shape[0],
+        x=describe_dense(operands.x, batch_axes=0),
+        gate_up=_describe_projection(operands.gate_up, operands.gate_up_bias, operands.gate_up_input_scale),
+        down=_describe_projection(operands.down, operands.down_bias, operands.down_input_scale),
+        expert_id_dtype=operands.expert_ids.dtype,
+        expert_weight_dtype=operands.expert_weights.dtype,
+        gate=gate,
+        activations=activations,
     )

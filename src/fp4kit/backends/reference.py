@@ -11,7 +11,8 @@ from collections.abc import Iterator
 
 import torch
 
-from fp4kit.backends.interface import BoundLinear, LinearProblem
+from fp4kit.backends import per_expert
+from fp4kit.backends.interface import BoundLinear, BoundMoE, LinearProblem, MoEProblem
 from fp4kit.formats import recipes
 from fp4kit.formats.encodings import decode
 from fp4kit.formats.slabs import as_batch, plain_slabs, slab_elements, slabs
@@ -95,6 +96,10 @@ def _linear(
 
 def bind_linear(problem: LinearProblem) -> BoundLinear:
     return functools.partial(_linear, problem)
+
+
+def bind_moe(problem: MoEProblem) -> BoundMoE:
+    return per_expert.bind_moe(problem, bind_linear)
 
 
 def input_gradient(gradient: torch.Tensor, weight: FP4Tensor, dtype: torch.dtype) -> torch.Tensor:

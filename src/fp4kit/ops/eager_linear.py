@@ -8,28 +8,18 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
-from fp4kit.backends.interface import LinearProblem
-from fp4kit.backends.operands import (
-    ALIGNMENT,
-    NeedsCopyError,
-    describe_bias,
-    describe_dense,
-    describe_packed,
-    row_scale_strides,
-)
+from fp4kit.backends.operands import NeedsCopyError, describe_linear
 from fp4kit.formats.checks import row_scale
 from fp4kit.formats.slabs import as_batch
 from fp4kit.formats.tensor import FP4Tensor
 from fp4kit.ops import dispatch, overlap
+from fp4kit.ops.call_keys import MAX_CALLS, remember, scale_key, sign, tensor_key
 from fp4kit.ops.linear_checks import check_linear
-
-MAX_CALLS = 8192
 
 _Operand = torch.Tensor | FP4Tensor
 _Run = Callable[[_Operand, FP4Tensor, torch.Tensor | None, Any, torch.Tensor], None]
@@ -37,34 +27,6 @@ _Run = Callable[[_Operand, FP4Tensor, torch.Tensor | None, Any, torch.Tensor], N
 _Call = tuple[Callable[[], torch.Tensor], _Run]
 
 _calls: dict[Hashable, _Call] = {}
-_calls_lock = threading.Lock()  # For writers. A read of a dict is atomic.
-
-
-def _tensor_key(tensor: torch.Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT == 0
-
-
-@functools.lru_cache(maxsize=MAX_CALLS)
-def _token(*description: Hashable) -> Hashable:
-    """Stands for `description`, and is quicker to hash and compare."""
-    return object()
-
-
-def _sign(tensor: FP4Tensor) -> Hashable:
-    codes, scales, scale = tensor._codes, tensor._scales, tensor._tensor_scale
-    tensor._signature = signature = _token(
-        tensor._format.name,
-        tensor._code_layout.key,
-        tensor._scale_layout.key,
-        tensor._extent,
-        codes.shape,
-        codes.stride(),
-        scales.stride(),
-        codes.device,
-        (codes.data_ptr() | scales.data_ptr()) % ALIGNMENT == 0,
-        None if scale is None else (scale.shape, scale.stride()),
-    )
-    return signature
 
 
 def linear(
@@ -79,13 +41,13 @@ def linear(
 ) -> torch.Tensor:
     try:
         key = (
-            (x._signature or _sign(x)) if isinstance(x, FP4Tensor) else _tensor_key(x),
-            weight._signature or _sign(weight),
-            None if bias is None else _tensor_key(bias),
+            (x._signature or sign(x)) if isinstance(x, FP4Tensor) else tensor_key(x),
+            weight._signature or sign(weight),
+            None if bias is None else tensor_key(bias),
             activations,
-            input_scale if input_scale is None else _scale_key(input_scale),
+            input_scale if input_scale is None else scale_key(input_scale),
             out_dtype,
-            None if out is None else _tensor_key(out),
+            None if out is None else tensor_key(out),
             backend,
         )
         call = _calls.get(key)
@@ -96,24 +58,12 @@ def linear(
     if call is None:
         dtype = check_linear(x, weight, bias, activations, input_scale, out_dtype, out, backend)
         call = _bind(x, weight, bias, activations, input_scale, dtype, out, backend)
-        _remember(key, call)
+        remember(_calls, key, call, MAX_CALLS)
     allocate, run = call
     if out is None:
         out = allocate()
     run(x, weight, bias, input_scale, out)
     return out
-
-
-def _scale_key(input_scale: torch.Tensor | float) -> object:
-    return _tensor_key(input_scale) if isinstance(input_scale, torch.Tensor) else type(input_scale)
-
-
-def _remember(key: Hashable, call: _Call) -> None:
-    with _calls_lock:
-        if len(_calls) >= MAX_CALLS:
-            # Keeping an order of use would tax every hit, and a forgotten call is only bound again.
-            _calls.clear()
-        _calls[key] = call
 
 
 def _bind(
@@ -164,21 +114,7 @@ def _bind_backend(
     input_scale: torch.Tensor | None,
     out: torch.Tensor,
 ) -> _Run:
-    *batch, n, k = weight.shape
-    axes = len(batch)
-    problem = LinearProblem(
-        device=weight.device,
-        batch=math.prod(batch),
-        m=math.prod(x.shape[axes:-1]),
-        n=n,
-        k=k,
-        x=describe_packed(x, axes) if isinstance(x, FP4Tensor) else describe_dense(x, axes),
-        weight=describe_packed(weight, axes),
-        out=describe_dense(out, axes),
-        bias=None if bias is None else describe_bias(bias),
-        activations=activations,
-        input_scale_strides=row_scale_strides(input_scale, x.shape, axes),
-    )
+    problem = describe_linear(x, weight, bias, activations, input_scale, out)
     return dispatch.choose_for_linear(problem, backend).bind_linear(problem)
 
 

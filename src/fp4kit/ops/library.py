@@ -18,7 +18,7 @@ from fp4kit.formats.tensor import FP4Tensor
 from fp4kit.ops import eager_linear, eager_quantize
 
 
-def _flatten(operand: Tensor | FP4Tensor) -> tuple[list[Tensor], str]:
+def flatten(operand: Tensor | FP4Tensor) -> tuple[list[Tensor], str]:
     """Its tensors, and the rest as text. A float tensor has no rest."""
     if not isinstance(operand, FP4Tensor):
         return [operand], ""
@@ -29,7 +29,7 @@ def _flatten(operand: Tensor | FP4Tensor) -> tuple[list[Tensor], str]:
     return [operand._codes, operand._scales, extent, *scale], kind
 
 
-def _packed(parts: Sequence[Tensor], kind: str) -> FP4Tensor:
+def packed(parts: Sequence[Tensor], kind: str) -> FP4Tensor:
     codes, scales, extent, *scale = parts
     format, code_layout, scale_layout = kind.split()
     layouts = CODE_LAYOUTS[code_layout], SCALE_LAYOUTS[scale_layout]
@@ -37,8 +37,8 @@ def _packed(parts: Sequence[Tensor], kind: str) -> FP4Tensor:
     return FP4Tensor(codes, scales, scale[0] if scale else None, FORMATS[format], *layouts, size)
 
 
-def _operand(parts: Sequence[Tensor], kind: str) -> Tensor | FP4Tensor:
-    return _packed(parts, kind) if kind else parts[0]
+def unflatten(parts: Sequence[Tensor], kind: str) -> Tensor | FP4Tensor:
+    return packed(parts, kind) if kind else parts[0]
 
 
 @torch.library.custom_op("fp4kit::quantize", mutates_args=())
@@ -58,16 +58,16 @@ def quantize(x: Tensor, format: Format, recipe: str, tensor_scale: Tensor | None
 
 @torch.library.custom_op("fp4kit::dequantize", mutates_args=())
 def _dequantize(parts: list[Tensor], kind: str, dtype: torch.dtype) -> Tensor:
-    return eager_quantize.dequantize(_packed(parts, kind), dtype)
+    return eager_quantize.dequantize(packed(parts, kind), dtype)
 
 
 @_dequantize.register_fake
 def _dequantize_fake(parts: list[Tensor], kind: str, dtype: torch.dtype) -> Tensor:
-    return parts[0].new_empty(_packed(parts, kind).shape, dtype=dtype)
+    return parts[0].new_empty(packed(parts, kind).shape, dtype=dtype)
 
 
 def dequantize(tensor: FP4Tensor, dtype: torch.dtype) -> Tensor:
-    result: Tensor = _dequantize(*_flatten(tensor), dtype)
+    result: Tensor = _dequantize(*flatten(tensor), dtype)
     return result
 
 
@@ -83,13 +83,13 @@ def _linear(
     dtype: torch.dtype,
     backend: str | None,
 ) -> Tensor:
-    operands = _operand(x, x_kind), _packed(weight, weight_kind), bias
+    operands = unflatten(x, x_kind), packed(weight, weight_kind), bias
     return eager_linear.linear(*operands, activations, input_scale, dtype, None, backend)
 
 
 @_linear.register_fake
 def _linear_fake(x: list[Tensor], x_kind: str, weight: list[Tensor], weight_kind: str, *rest: Any) -> Tensor:
-    shape = (*_operand(x, x_kind).shape[:-1], _packed(weight, weight_kind).shape[-2])
+    shape = (*unflatten(x, x_kind).shape[:-1], packed(weight, weight_kind).shape[-2])
     return x[0].new_empty(shape, dtype=rest[-2])
 
 
@@ -102,18 +102,18 @@ def linear(
     dtype: torch.dtype,
     backend: str | None,
 ) -> Tensor:
-    result: Tensor = _linear(*_flatten(x), *_flatten(weight), bias, activations, input_scale, dtype, backend)
+    result: Tensor = _linear(*flatten(x), *flatten(weight), bias, activations, input_scale, dtype, backend)
     return result
 
 
 @torch.library.custom_op("fp4kit::linear_input_gradient", mutates_args=())
 def _input_gradient(gradient: Tensor, weight: list[Tensor], kind: str, dtype: torch.dtype) -> Tensor:
-    return reference.input_gradient(gradient, _packed(weight, kind), dtype)
+    return reference.input_gradient(gradient, packed(weight, kind), dtype)
 
 
 @_input_gradient.register_fake
 def _input_gradient_fake(gradient: Tensor, weight: list[Tensor], kind: str, dtype: torch.dtype) -> Tensor:
-    return gradient.new_empty((*gradient.shape[:-1], _packed(weight, kind).shape[-1]), dtype=dtype)
+    return gradient.new_empty((*gradient.shape[:-1], packed(weight, kind).shape[-1]), dtype=dtype)
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -144,7 +144,7 @@ def _save_input_gradient(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> N
 
 def _input_gradient_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     weight = list(ctx.saved_tensors)
-    of_gradient = linear(gradient, _packed(weight, ctx.kind), None, None, None, ctx.dtype, None)
+    of_gradient = linear(gradient, packed(weight, ctx.kind), None, None, None, ctx.dtype, None)
     return of_gradient, [None] * len(weight), None, None
 
 

@@ -1,0 +1,80 @@
+"""`moe` as two products for each expert in turn, on any back end's `linear`.
+
+On the CPU an expert sees only its own tokens. Elsewhere, counting them would wait for the device, so every expert sees
+every token and the unchosen results are dropped. That is slow, but a graph can capture it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from fp4kit.backends.interface import BoundLinear, BoundMoE, LinearProblem, MoEOperands, MoEProblem
+from fp4kit.backends.operands import describe_linear
+from fp4kit.backends.swiglu import SwiGLU, gated
+from fp4kit.formats.tensor import FP4Tensor
+
+BindLinear = Callable[[LinearProblem], BoundLinear]
+
+_REMEMBERED_PRODUCTS = 256  # The routing decides each expert's number of tokens, and each number is bound.
+
+
+class Route(NamedTuple):
+    expert: int
+    tokens: torch.Tensor | slice  # They include all that chose the expert, each once.
+    chosen: torch.Tensor  # Bool `[those tokens, top_k]`: the slots that name it.
+
+
+def routes(expert_ids: torch.Tensor, experts: int) -> Iterator[Route]:
+    if expert_ids.device.type != "cpu":
+        yield from (Route(expert, slice(None), expert_ids == expert) for expert in range(experts))
+        return
+    for expert in expert_ids.unique().tolist():
+        if 0 <= expert < experts:
+            chosen = expert_ids == expert
+            tokens = chosen.any(1).nonzero().squeeze(1)
+            yield Route(expert, tokens, chosen[tokens])
+
+
+class ExpertRunner:
+    def __init__(self, gate: SwiGLU, activations: str | None, bind_linear: BindLinear) -> None:
+        self._gate, self._activations = gate, activations
+        self._bind_linear = functools.lru_cache(_REMEMBERED_PRODUCTS)(bind_linear)
+
+    def __call__(self, operands: MoEOperands, route: Route) -> tuple[torch.Tensor, torch.Tensor]:
+        """The float32 results of both of the expert's products, for the route's tokens."""
+        x, expert = operands.x[route.tokens], route.expert
+        projected = self._product(x, expert, operands.gate_up, operands.gate_up_bias, operands.gate_up_input_scale)
+        inner = gated(self._gate, projected).to(x.dtype)
+        return projected, self._product(inner, expert, operands.down, operands.down_bias, operands.down_input_scale)
+
+    def _product(
+        self, x: torch.Tensor, expert: int, weights: FP4Tensor, bias: torch.Tensor | None, scale: torch.Tensor | None
+    ) -> torch.Tensor:
+        weight = weights[expert]
+        bias = None if bias is None else bias[expert]
+        scale = None if scale is None else scale.flatten()[expert % scale.numel()]
+        out = x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
+        problem = describe_linear(x, weight, bias, self._activations, scale, out)
+        self._bind_linear(problem)(x, weight, bias, scale, out)
+        return out
+
+
+def bind_moe(problem: MoEProblem, bind_linear: BindLinear) -> BoundMoE:
+    run_expert = ExpertRunner(problem.gate, problem.activations, bind_linear)
+
+    @torch.no_grad()
+    def run(operands: MoEOperands, out: torch.Tensor) -> None:
+        weights = operands.expert_weights.float()
+        terms = out.new_zeros((problem.tokens, problem.top_k, problem.hidden), dtype=torch.float32)
+        for route in routes(operands.expert_ids, problem.experts):
+            _, results = run_expert(operands, route)
+            weighted = weights[route.tokens].unsqueeze(2) * results.unsqueeze(1)
+            terms[route.tokens] = torch.where(route.chosen.unsqueeze(2), weighted, terms[route.tokens])
+        # `sum` adds in an order of its own.
+        out.copy_(functools.reduce(torch.add, terms.unbind(1)))
+
+    return run

@@ -99,3 +99,47 @@ def true_linear(x, weight, bias=None, *, activations=None, input_scale=None):
     if bias is None:
         return result
     return result + (bias.unsqueeze(1) if bias.ndim == 2 else bias).detach().double()
+
+
+def true_gate(projected, gate):
+    half = projected.shape[-1] // 2
+    gates, ups = projected.unflatten(-1, (half, 2)).unbind(-1) if gate.interleaved else projected.split(half, -1)
+    if gate.limit is not None:
+        gates = torch.where(gates > gate.limit, gate.limit, gates)
+        ups = torch.where(ups.abs() > gate.limit, gate.limit * ups.sign(), ups)
+    return (ups + gate.up_offset) * gates / (1 + torch.exp(-gate.alpha * gates))
+
+
+def true_moe(
+    x,
+    gate_up,
+    down,
+    expert_ids,
+    expert_weights,
+    *,
+    gate,
+    gate_up_bias=None,
+    down_bias=None,
+    activations=None,
+    gate_up_input_scale=None,
+    down_input_scale=None,
+    rounds_inner=True,
+):
+    """Only `activations` round anything. Without `rounds_inner` they leave the second product's input alone."""
+    experts = gate_up.shape[0]
+
+    def product(values, expert, weight, bias, scale, activations):
+        if isinstance(scale, torch.Tensor):
+            scale = scale.flatten().expand(experts)[expert]
+        bias = None if bias is None else bias[expert]
+        return true_linear(values, weight[expert], bias, activations=activations, input_scale=scale)
+
+    total = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
+    for expert in sorted(set(expert_ids.flatten().tolist()) & set(range(experts))):
+        tokens, slots = (expert_ids == expert).nonzero().unbind(1)
+        inner = true_gate(product(x[tokens], expert, gate_up, gate_up_bias, gate_up_input_scale, activations), gate)
+        inner_activations = activations if rounds_inner else None
+        inner = inner.to(x.dtype) if inner_activations else inner
+        results = product(inner, expert, down, down_bias, down_input_scale, inner_activations)
+        total.index_add_(0, tokens, results * expert_weights.detach().double()[tokens, slots, None])
+    return total

@@ -28,15 +28,20 @@ class Route(NamedTuple):
     chosen: torch.Tensor  # Bool `[those tokens, top_k]`: the slots that name it.
 
 
-def routes(expert_ids: torch.Tensor, experts: int) -> Iterator[Route]:
-    if expert_ids.device.type != "cpu":
-        yield from (Route(expert, slice(None), expert_ids == expert) for expert in range(experts))
-        return
+def _routes_of_all_tokens(expert_ids: torch.Tensor, experts: int) -> Iterator[Route]:
+    return (Route(expert, slice(None), expert_ids == expert) for expert in range(experts))
+
+
+def _routes_of_own_tokens(expert_ids: torch.Tensor, experts: int) -> Iterator[Route]:
     for expert in expert_ids.unique().tolist():
         if 0 <= expert < experts:
             chosen = expert_ids == expert
             tokens = chosen.any(1).nonzero().squeeze(1)
             yield Route(expert, tokens, chosen[tokens])
+
+
+def routes(expert_ids: torch.Tensor, experts: int) -> Iterator[Route]:
+    return (_routes_of_own_tokens if expert_ids.is_cpu else _routes_of_all_tokens)(expert_ids, experts)
 
 
 class ExpertRunner:

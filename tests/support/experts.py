@@ -1,0 +1,125 @@
+"""Random calls of `moe`, as dictionaries of its arguments, and its contract as assertions."""
+
+from dataclasses import dataclass, fields
+
+import torch
+
+import fp4kit
+from fp4kit.backends.interface import MoEOperands
+from fp4kit.backends.operands import describe_moe
+from support.contract import BACKEND_OF, assert_same_bits
+from support.makers import random_floats, random_fp4, random_scale, stored
+from support.truth import true_moe
+
+BOUNDS = {torch.bfloat16: 8e-3, torch.float16: 1.5e-3, torch.float32: 6e-4}
+SILU, GPT_OSS = fp4kit.SwiGLU(), fp4kit.SwiGLU(1.702, 7.0, 1.0, True)
+# Tokens: under one for each expert of the usual layer, and more than a large tile for each.
+FEW, MANY = 2, 300
+
+_SCALES = {"mxfp4": (124, 127), "nvfp4": (0x20, 0x38)}
+# Of the error that rounding the second product's input causes, what back ends may differ by over a whole result.
+_FLIPPED_SHARE = 0.3
+
+
+def random_routing(tokens, experts, top_k, device="cpu"):
+    """The ids and weights of a router with random scores."""
+    scores, ids = torch.randn(tokens, experts, device=device).topk(top_k)
+    return {"expert_ids": ids, "expert_weights": scores.softmax(-1)}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A GPU compiles kernels for each distinct layer, so tests stay with the default one where they can."""
+
+    experts: int = 6
+    top_k: int = 3
+    hidden: int = 256
+    intermediate: int = 96
+    format: str = "mxfp4"
+    down_format: str | None = None
+    layout: str = "prepared"
+    scales: tuple[int, int] | None = None  # The range of the scale bytes.
+    tensor_scale: str | None = None  # "one", "expert" or "row".
+    dtype: torch.dtype = torch.bfloat16
+    bias: torch.dtype | None = torch.bfloat16
+    gate: fp4kit.SwiGLU = GPT_OSS
+    activations: str | None = None
+
+    def __str__(self):
+        changed = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        words = [f"{name}={getattr(self, name)}" if name != "gate" else "other_gate" for name in changed]
+        return "-".join(words).replace("torch.", "").replace(" ", "") or "usual"
+
+    def _weight(self, format, n, k, device):
+        tensor_scale = {None: None, "one": (), "expert": (self.experts, 1, 1), "row": (self.experts, n, 1)}
+        options = {"scales": self.scales or _SCALES[format], "tensor_scale": tensor_scale[self.tensor_scale]}
+        return random_fp4(format, (self.experts, n, k), device, layout=self.layout, **options)
+
+    def tokens(self, count, device="cpu"):
+        """`x` and its routing. The first product's results are then of the order of gpt-oss's limit."""
+        x = random_floats((count, self.hidden), device, torch.float32) * 3 * self.hidden**-0.5
+        return {"x": x.to(self.dtype), **random_routing(count, self.experts, self.top_k, device)}
+
+    def call(self, tokens, device="cpu"):
+        hidden, intermediate = self.hidden, self.intermediate
+        call = self.tokens(tokens, device) | {"gate": self.gate, "activations": self.activations}
+        call["gate_up"] = self._weight(self.format, 2 * intermediate, hidden, device)
+        call["down"] = self._weight(self.down_format or self.format, hidden, intermediate, device)
+        if self.bias:
+            # Each is large enough beside its product that leaving it out would show.
+            call["gate_up_bias"] = random_floats((self.experts, 2 * intermediate), device, self.bias)
+            call["down_bias"] = random_floats((self.experts, hidden), device, self.bias) * 64
+        return call
+
+    def problem(self, tokens):
+        """What a back end plans from. It allocates nothing, so an unprepared layer may have any size."""
+        call = self.call(tokens, "meta")
+        operands = MoEOperands(*(call.get(name) for name in MoEOperands._fields))
+        return describe_moe(operands, self.gate, self.activations)
+
+
+def input_scales(shape, device="cpu"):
+    """For the usual layer, and unlike the scales that its rows would get by themselves."""
+    first, second = random_scale(shape, device) / 2000, random_scale(shape, device) / 20
+    return {"gate_up_input_scale": first, "down_input_scale": second}
+
+
+def assert_moe_contract(result, call):
+    """Every row is within the bound of the float64 truth, and NaN exactly where that is."""
+    x, truth = call["x"], true_moe(**call)
+    assert (result.shape, result.dtype, result.device) == (x.shape, x.dtype, x.device)
+    result, spoiled = result.detach(), truth.isnan()
+    stray = result.isnan() != spoiled
+    assert not stray.any(), f"NaN is wrong in {int(stray.sum())} places, first at {stray.nonzero()[0].tolist()}"
+
+    def row_norms(values):
+        return values.masked_fill(spoiled, 0).norm(dim=-1)
+
+    size, error = row_norms(truth), row_norms(result.double() - truth)
+    allowed = BOUNDS[x.dtype] * size
+    if call.get("activations"):
+        # A few values next to a rounding boundary may fall on its other side. Wrong rounding would move most of them.
+        effect = row_norms(true_moe(**call, rounds_inner=False) - truth)
+        assert error.norm() <= allowed.norm() + _FLIPPED_SHARE * effect.norm(), "the rounding is not the one named"
+        allowed += effect
+    wrong = ~(error <= allowed)
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {wrong.numel()} rows exceed the bound: rows {wrong.nonzero()[:4, 0].tolist()} "
+        f"have relative errors {(error / size)[wrong][:4].tolist()}"
+    )
+
+
+def checked_moe(call, backend=None):
+    """Calls `moe` on the device's own back end, and asserts the contract and that no input changed."""
+    x = call["x"]
+    inputs = [part for argument in call.values() for part in stored(argument)]
+    before = [part.clone() for part in inputs]
+    # The result and the scratch memory are likely to be allocated where these were.
+    dirt = [x.new_full((rows, x.shape[1]), torch.nan) for rows in (len(x), call["expert_ids"].numel())]
+    del dirt
+    result = fp4kit.moe(**call, backend=backend or BACKEND_OF[x.device.type])
+    for part, copy in zip(inputs, before, strict=True):
+        assert_same_bits(part, copy)
+    assert result.is_contiguous()
+    assert_moe_contract(result, call)
+    return result

@@ -73,6 +73,21 @@ DEVICE u32 byte_of(u32 word, int index) {
   return permute(word, 0, 0x4440 + index);
 }
 
+// `addend` plus one byte of a word. Unlike `permute`, a dot product runs beside the logic unit that decoding saturates.
+DEVICE u32 add_byte(u32 word, int index, u32 addend) {
+  return __dp4a(word, 1u << (8 * index), addend);
+}
+
+// Likewise for a shift.
+DEVICE u32 high_half(u32 word) {
+  return __dp2a_lo(word, 0x0100u, 0u);
+}
+
+// Hides how a value was made. ptxas would otherwise work it out again in every turn of a loop, to save its register.
+DEVICE u32 opaque(u32 value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
+}
+
 // Makes the compiler have a value ready at this point, and use it only afterwards. That keeps address arithmetic ahead
 // of a wait, and other instructions away from the registers of a wgmma that is still running.
 DEVICE void pin(float& value) {

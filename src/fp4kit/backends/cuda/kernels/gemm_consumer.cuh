@@ -22,13 +22,24 @@ struct Consumer {
   int panel;
   int tile;
   Cursor cursor;
+  u32 code_offsets[2];  // Within a stage's panels, for each half.
+  u32 scale_offsets[2];
 
   DEVICE Consumer(Shared& shared, int warp)
       : shared(shared),
         team(warp / kPanelTiles / kPanels % kTeams),
         panel(warp / kPanelTiles % kPanels),
         tile(warp % kPanelTiles),
-        cursor{team} {}
+        cursor{team} {
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      const int addressed = tile * kTileRows + row_in_tile(lane_index() % 8, half);
+      const int own = tile * kTileRows + row_in_tile(quad_index(), half);
+      const StagePanel& stored = shared.weights[0][panel];
+      code_offsets[half] = opaque(shared_address(&stored.codes[addressed / kTileRows][lane_index() / 8][addressed % kTileRows]));
+      scale_offsets[half] = opaque(shared_address(stored.scales[own]));
+    }
+  }
 
   DEVICE int rank(const Work& work) const {
     return work.rank * kTeams + team;
@@ -74,16 +85,11 @@ struct Consumer {
     const int stage = cursor.stage;
     shared.filled[stage].wait(cursor.parity);
     cursor.advance(kTeams);
-    const StagePanel& stored = shared.weights[stage][panel];
+    const u32 offset = stage * sizeof(shared.weights[0]);
     UNROLL
     for (int half = 0; half < 2; half++) {
-      const uint4* codes = &stored.codes[tile][lane_index() / 8][row_in_tile(lane_index() % 8, half)];
-      load_matrices(weights[half].words, shared_address(codes));
-      const u8* scales = stored.scales[tile * kTileRows + row_in_tile(quad_index(), half)];
-      UNROLL
-      for (int word = 0; word < kStepScales / 4; word++) {
-        weights[half].scales[word] = static_cast<const u32*>(__builtin_assume_aligned(scales, kStepScales))[word];
-      }
+      load_matrices(weights[half].words, code_offsets[half] + offset);
+      load_shared(weights[half].scales, scale_offsets[half] + offset);
     }
     return stage;
   }
@@ -108,12 +114,13 @@ struct Consumer {
     constexpr int kBatchChunks = BATCH_CHUNKS;
     static_assert(2 * kBatchChunks <= kStepChunks);
     __builtin_assume(turns > 0);
+    const u64 first_lines = describe_lines(shared_address(shared.x));
     int previous_stage = -1;
     ROLLED
     for (int turn = 0; turn < turns; turn++) {
       WeightStep weights;
       const int stage = acquire(weights);
-      const u64 lines = describe_lines(shared_address(&shared.x[stage]));
+      const u64 lines = first_lines + u64(u32(stage) * u32(sizeof(StageActivations) / 16));
       UNROLL
       for (int first_chunk = 0; first_chunk < kStepChunks; first_chunk += kBatchChunks) {
         wgmma_wait<1>();

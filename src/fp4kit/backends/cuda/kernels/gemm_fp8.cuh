@@ -46,7 +46,7 @@ struct MainLoop<E4m3> {
     auto decode = [&](u32(&fragments)[1][4], const WeightStep& rows, int chunk) {
       UNROLL
       for (int half = 0; half < 2; half++) {
-        const u32 exponent = decoders[half].exponent(rows[half].scales_of(chunk));
+        const u32 exponent = decoders[half].exponent(rows[half], chunk);
         Fp8Decoder::decode(fragments[0][half], fragments[0][2 + half], rows[half].words[chunk], exponent);
       }
     };

@@ -20,8 +20,8 @@ struct Fp8Decoder {
     return E8m0::to_float(highest_scale) * power_of_two(-kTopExponent);
   }
 
-  DEVICE u32 exponent(u32 scale) const {
-    return scale - highest_scale + kTopExponent;
+  DEVICE u32 exponent(const RowStep& row, int chunk) const {
+    return add_byte(row.scales[0], chunk, kTopExponent - highest_scale);
   }
 
   // Nibbles 0 to 3 and 4 to 7 of a word, times 2^exponent. An all-zero block may have any exponent: entry 0 stays zero.
@@ -30,7 +30,7 @@ struct Fp8Decoder {
     const u32 large_values = 0x4c484440 + exponent * 0x08080808;  // 2, 3, 4, 6
     const u32 magnitudes = word & 0x77777777;
     low = permute(small_values, large_values, magnitudes) | (permute(word << 4, word, 0x5140) & 0x80808080);
-    high = permute(small_values, large_values, magnitudes >> 16) | (permute(word << 4, word, 0x7362) & 0x80808080);
+    high = permute(small_values, large_values, high_half(magnitudes)) | (permute(word << 4, word, 0x7362) & 0x80808080);
   }
 };
 

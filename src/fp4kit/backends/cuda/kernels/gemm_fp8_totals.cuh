@@ -8,9 +8,9 @@ struct Totals {
   static constexpr int kInRegisters = kThreadSums - kSharedTotals;
 
   float in_registers[kInRegisters];
-  Shared& shared;
+  u32 first_address;
 
-  DEVICE explicit Totals(Shared& shared) : shared(shared) {
+  DEVICE explicit Totals(Shared& shared) : first_address(shared_address(shared.totals + threadIdx.x - kWarpgroupSize)) {
     UNROLL
     for (int i = 0; i < kInRegisters; i++) {
       in_registers[i] = 0.0f;
@@ -22,16 +22,22 @@ struct Totals {
   }
 
   DEVICE void add(const Sums& sums) {
-    float4 next = load(kInRegisters);
+    // The loop's fragments are dead by now, which leaves registers for this many loads in flight.
+    constexpr int kAhead = 4;
+    float4 loaded[kAhead];
+    UNROLL
+    for (int i = 0; i < kAhead; i++) {
+      loaded[i] = load(kInRegisters + 4 * i);
+    }
     UNROLL
     for (int i = 0; i < kInRegisters; i++) {
       in_registers[i] += sums[i];
     }
     UNROLL
     for (int i = kInRegisters; i < kThreadSums; i += 4) {
-      const float4 total = next;
-      next = load(i + 4);
+      float4& total = loaded[(i - kInRegisters) / 4 % kAhead];
       store(i, make_float4(total.x + sums[i], total.y + sums[i + 1], total.z + sums[i + 2], total.w + sums[i + 3]));
+      total = load(i + 4 * kAhead);
     }
   }
 
@@ -52,7 +58,7 @@ struct Totals {
 
  private:
   DEVICE u32 address(int i) const {
-    return shared_address(&shared.totals[(i - kInRegisters) / 4 * kTeamThreads + threadIdx.x - kWarpgroupSize]);
+    return first_address + (i - kInRegisters) / 4 * kTeamThreads * u32(sizeof(float4));
   }
 
   // Volatile, or the compiler would issue all the loads at once, and spill.

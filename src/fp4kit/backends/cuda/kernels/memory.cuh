@@ -80,6 +80,16 @@ DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+template <int kWords>
+DEVICE void load_shared(u32 (&words)[kWords], u32 address) {
+  if constexpr (kWords == 1) {
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(words[0]) : "r"(address) : "memory");
+  } else {
+    static_assert(kWords == 2);
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(address) : "memory");
+  }
+}
+
 DEVICE u32 shared_address(const void* pointer) {
   return u32(__cvta_generic_to_shared(pointer));
 }

@@ -3,7 +3,8 @@
 from fp4kit import tasks
 from fp4kit.formats.tensor import FP4Tensor
 from fp4kit.ops.linear import linear
+from fp4kit.ops.moe import SwiGLU, moe
 from fp4kit.ops.quantize import quantize
 
 __version__ = "0.1.0"
-__all__ = ["FP4Tensor", "__version__", "linear", "quantize", "tasks"]
+__all__ = ["FP4Tensor", "SwiGLU", "__version__", "linear", "moe", "quantize", "tasks"]

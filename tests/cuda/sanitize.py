@@ -16,11 +16,12 @@ from fp4kit.backends.cuda import conversions
 from fp4kit.backends.cuda.chip import H100, chip_of
 from fp4kit.backends.cuda.compiler import build
 from fp4kit.backends.cuda.plans import FP8, GemmPlan, GemvPlan
+from fp4kit.backends.cuda.products import product_launches
 from fp4kit.formats.spec import FORMATS
 from support.cases import PREPARED_SCALES, Case, moved
 from support.contract import assert_same_bits
 from support.plan_runs import GPU, checked_plan, with_few_sms
-from support.plans import all_candidates, covering, launches, plan_name
+from support.plans import all_candidates, covering, plan_name
 
 PRODUCTS = (
     Case(1, 37, 48, "nvfp4", x="nvfp4", batch=2, bias=float32, scaled=True, misaligned=True),
@@ -66,7 +67,7 @@ def _conversion_launches(case, chip):
 
 
 def precompile(plans, chip):
-    products = (launch for case, plan in plans for launch in launches(case.problem(), plan, chip))
+    products = (launch for case, plan in plans for launch in product_launches(case.problem(), plan, chip))
     others = (launch for case in CONVERSIONS for launch in _conversion_launches(case, chip))
     sources = {launch.source for launch in itertools.chain(products, others)}
     with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:

@@ -11,10 +11,11 @@ from fp4kit.backends.cuda.chip import H100
 from fp4kit.backends.cuda.compiler import KERNELS, compile_source
 from fp4kit.backends.cuda.planner import choose_plan
 from fp4kit.backends.cuda.plans import FP8
+from fp4kit.backends.cuda.products import product_launches
 from fp4kit.bench import headline, layers
 from support.cases import Case
 from support.machine_code import dump, parameter_bytes, parse, writes_under_running_wgmma
-from support.plans import OTHER_CHIPS, all_candidates, covering, for_each_plan, launches
+from support.plans import OTHER_CHIPS, all_candidates, covering, for_each_plan
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -65,7 +66,7 @@ def _products(cases, chip):
     for case in cases:
         problem = case.problem()
         plan = choose_plan(problem, chip)
-        yield from ((str(case), launch, plan) for launch in launches(problem, plan, chip))
+        yield from ((str(case), launch, plan) for launch in product_launches(problem, plan, chip))
 
 
 def _conversions(chip, cases):
@@ -141,5 +142,5 @@ def _teaming(case, plan):
 
 @for_each_plan(covering(all_candidates([Case(65, 256, 1024, layout=name) for name in ("plain", "tiled")]), _teaming))
 def test_gemms_that_the_planner_seldom_chooses_compile(case, plan):
-    ptx, _ = compile_source(launches(case.problem(), plan, H100)[-1].source, "compute_90a")
+    ptx, _ = compile_source(product_launches(case.problem(), plan, H100)[-1].source, "compute_90a")
     assert b"wgmma.mma_async" in ptx

@@ -12,11 +12,11 @@ from fp4kit.backends.cuda.chip import H100, REGISTERS_PER_SM, RESERVED_SHARED_BY
 from fp4kit.backends.cuda.launch import POINTER, STEP_SIZE, WARP_SIZE
 from fp4kit.backends.cuda.planner import choose_plan
 from fp4kit.backends.cuda.plans import FP8, WARPGROUP_SIZE, GemmPlan, GemvPlan, SkinnyPlan
-from fp4kit.backends.cuda.products import staging_for
+from fp4kit.backends.cuda.products import product_launches, staging_for
 from fp4kit.formats.layouts import ceil_div
 from support.cases import PREPARED_SCALES, Case
 from support.makers import ACTIVATIONS, BLOCK, FLOAT_DTYPES
-from support.plans import AMPERE_AS_PTX, OTHER_CHIPS, launches
+from support.plans import AMPERE_AS_PTX, OTHER_CHIPS
 
 every_chip = pytest.mark.parametrize("chip", [H100, *OTHER_CHIPS, AMPERE_AS_PTX], ids=lambda chip: chip.target)
 
@@ -77,7 +77,7 @@ def _assert_valid_gemm(problem, plan, chip):
 
 
 def _assert_valid(problem, plan, chip):
-    for launch in launches(problem, plan, chip):
+    for launch in product_launches(problem, plan, chip):
         _assert_valid_launch(launch, chip)
     assert plan.blocks_per_sm >= 1
     if isinstance(plan, GemvPlan):
@@ -128,7 +128,7 @@ def test_a_plan_depends_on_the_problem_and_the_chip_alone(monkeypatch):
 def test_a_weight_needs_few_kernels_for_every_m(case, chip):
     problem = case.problem()
     problems = (replace(problem, m=m) for m in range(1, 4097))
-    sources = {launch.source for each in problems for launch in launches(each, choose_plan(each, chip), chip)}
+    sources = {launch.source for each in problems for launch in product_launches(each, choose_plan(each, chip), chip)}
     assert len(sources) <= MOST_KERNELS_FOR_A_WEIGHT
 
 
@@ -138,7 +138,7 @@ def test_mxfp4_activations_take_one_launch_for_few_tokens_and_never_three(chip, 
     for n, k in ((2880, 512), (2112, 7168), (28672, 4096)):
         for m in (1, 4, 9, 16, 17, 64, 256, 4096):
             problem = Case(m, n, k, "mxfp4", layout, "mxfp4").problem()
-            assert len(launches(problem, choose_plan(problem, chip), chip)) <= (1 if m <= 16 else 2)
+            assert len(product_launches(problem, choose_plan(problem, chip), chip)) <= (1 if m <= 16 else 2)
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)

@@ -8,7 +8,6 @@ import pytest
 from fp4kit.backends.cuda.candidates import candidates
 from fp4kit.backends.cuda.chip import H100, Chip
 from fp4kit.backends.cuda.plans import Arithmetic
-from fp4kit.backends.cuda.products import product_launch, staging_for
 
 AMPERE_AS_PTX = Chip(80, 108, 164 * 1024, as_ptx=True)
 OTHER_CHIPS = (
@@ -18,12 +17,6 @@ OTHER_CHIPS = (
     Chip(100, 148, 228 * 1024),
     Chip(120, 170, 100 * 1024),
 )
-
-
-def launches(problem, plan, chip):
-    """In the order in which they run."""
-    staging = staging_for(problem, plan)
-    return [*([staging.launch()] if staging else []), product_launch(problem, plan, chip)]
 
 
 def settings(plan):

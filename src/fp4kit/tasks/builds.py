@@ -71,13 +71,12 @@ def _cuda_builds(problem: LinearProblem, target: Target) -> Iterator[Build]:
     from fp4kit.backends.cuda.chip import RESERVED_SHARED_BYTES, Chip
     from fp4kit.backends.cuda.compiler import build
     from fp4kit.backends.cuda.planner import choose_plan
-    from fp4kit.backends.cuda.products import product_launch, staging_for
+    from fp4kit.backends.cuda.products import product_launches
 
     chip = Chip(target.capability, target.units, target.shared_bytes + RESERVED_SHARED_BYTES)
     plan = choose_plan(problem, chip)
     summary = ", ".join(f"{name} {value}" for name, value in asdict(plan).items() if type(value) is int)
-    staging = staging_for(problem, plan)
-    for launch in (*([staging.launch()] if staging else []), product_launch(problem, plan, chip)):
+    for launch in product_launches(problem, plan, chip):
         resources = _nvidia_resources(build(launch.source, chip.target))
         text = build(launch.source, replace(chip, as_ptx=True).target).rstrip(b"\0").decode()
         static_shared = sum(map(int, re.findall(r"^\s*\.shared .*\.b8 \S+\[(\d+)\]", text, re.MULTILINE)))

@@ -1,5 +1,6 @@
 """Loads and stores. Each completes at once."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -103,6 +104,15 @@ def _gather_lanes(wave, instruction):
     wave.write(destination, np.where(wave.active, wave.read(source), 0)[lanes])
 
 
+def _swap_lanes(wave, instruction):
+    """The one swizzle that the kernels use: neighbouring groups of lanes change places."""
+    destination, source = instruction.operands
+    swap = re.fullmatch(r"swizzle\(SWAP,(\d+)\)", instruction.text.rpartition("offset:")[2])
+    if swap is None:
+        raise EmulationError(f"unknown swizzle in {instruction.text!r}")
+    wave.write(destination, np.where(wave.active, wave.read(source), 0)[LANE ^ int(swap[1])])
+
+
 HANDLERS = {
     **{f"s_load_dword{suffix}": _scalar_load for suffix in ("", "x2", "x4", "x8", "x16")},
     **{f"global_load_{name}": partial(_load, _global_addresses, size) for name, size in _LOADS.items()},
@@ -117,4 +127,5 @@ HANDLERS = {
     "ds_read_b64_tr_b8": partial(_lds_read_transposed, 1),
     "ds_read_b64_tr_b16": partial(_lds_read_transposed, 2),
     "ds_bpermute_b32": _gather_lanes,
+    "ds_swizzle_b32": _swap_lanes,
 }

@@ -7,9 +7,10 @@ import torch
 from fp4kit.backends.cuda.chip import OLDEST_CAPABILITY, chip_of
 from fp4kit.backends.cuda.conversions import dequantize, quantize
 from fp4kit.backends.cuda.linear import bind_linear
+from fp4kit.backends.cuda.moe import bind_moe
 from fp4kit.formats.tiled import tile as prepare
 
-__all__ = ["bind_linear", "dequantize", "prepare", "quantize", "refusal"]
+__all__ = ["bind_linear", "bind_moe", "dequantize", "prepare", "quantize", "refusal"]
 
 
 def refusal(device: torch.device) -> str | None:

@@ -17,10 +17,11 @@ from fp4kit.backends.interface import Dense, LinearProblem, Packed
 from fp4kit.formats.layouts import TILED_TIGHT_SCALES, ceil_div
 from fp4kit.formats.spec import MXFP4
 
-ONE_LAUNCH_TOKENS = 16  # Up to here, rounding to MXFP4 always happens inside the product.
+ONE_LAUNCH_TOKENS = 16  # Up to here, rounding to MXFP4 happens inside the product unless that is much slower.
 _MOST_SKINNY_TOKENS = 64
-_GEMM_TOKENS = (16, 32, 64, 96, 128, 192, 256)
+_GEMM_TOKENS = (16, 32, 64, 96, 128, 160, 192, 256)
 _FP8_TOKENS = (16, 32, 64, 96, 128, 176, 208)
+TILE_TOKENS = (TOKEN_GROUP, *sorted({*_GEMM_TOKENS, *_FP8_TOKENS}))
 _MOST_STAGES = 12
 _TEAMINGS = ((1, 1), (1, 2), (1, 4), (2, 1), (2, 2), (3, 1), (4, 1))  # Panels and teams.
 _CLUSTERS = ((1, 1), (2, 1), (3, 1), (4, 1), (6, 1), (1, 2))  # Blocks that split K, and blocks that share tokens.
@@ -34,11 +35,23 @@ def candidates(problem: LinearProblem, chip: Chip) -> Iterator[Plan]:
         return
     if problem.m <= _MOST_SKINNY_TOKENS or not chip.has_wgmma:
         yield from _skinny_plans(problem, chip)
-    wants_one_launch = problem.m <= ONE_LAUNCH_TOKENS and problem.activations == "mxfp4"
     may_pay = problem.m > TOKEN_GROUP or (problem.m > 1 and copy_engine_can_read(problem))
-    if may_pay and chip.has_wgmma and not wants_one_launch:
+    if may_pay and chip.has_wgmma:
         for arithmetic in _arithmetics(problem):
             yield from _gemm_plans(problem, chip, arithmetic)
+
+
+def expert_plans(
+    problem: LinearProblem, tile_tokens: int, chip: Chip, alternates: bool = False
+) -> Iterator[SkinnyPlan | GemmPlan]:
+    """For one of the experts' products. `alternates` says that it takes its rows from a gate half and an up half."""
+    for plan in candidates(replace(problem, batch=1, m=tile_tokens), chip):
+        if isinstance(plan, SkinnyPlan) and plan.tokens == tile_tokens:
+            plan = replace(plan, registers=plan.registers + 8 * (1 + alternates * plan.tiles // 2))
+            if plan.registers <= MOST_REGISTERS and plan.blocks_per_sm:
+                yield plan
+        elif isinstance(plan, GemmPlan) and plan.tokens == tile_tokens > TOKEN_GROUP:
+            yield plan
 
 
 def _is_gemv(problem: LinearProblem) -> bool:

@@ -10,7 +10,7 @@ from fp4kit.backends.cuda.chip import chip_of
 from fp4kit.backends.cuda.compiler import Source
 from fp4kit.backends.cuda.device_types import FLOAT_TYPES, operand_fields, operand_type, view_fields
 from fp4kit.backends.cuda.launch import CHUNK_SIZE, POINTER, Launch
-from fp4kit.backends.cuda.launcher import Launcher
+from fp4kit.backends.cuda.launcher import Launcher, pointer_of
 from fp4kit.backends.interface import Dense, Packed, Strides
 from fp4kit.backends.operands import describe_dense, describe_packed, row_scale_strides
 from fp4kit.formats.layouts import ceil_div
@@ -57,10 +57,6 @@ def _launcher(launch: Launch, device: torch.device) -> Launcher:
     return Launcher(launch, device)
 
 
-def _pointer(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def quantize(
     x: torch.Tensor, format: Format, recipe: str, tensor_scale: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
@@ -75,7 +71,7 @@ def quantize(
         find_largest = _launcher(largest_finite_launch(source, shape, chip_of(x.device).sms), x.device)
         find_largest(x.data_ptr(), largest.data_ptr())
     run = _launcher(quantize_launch(source, shape, recipe, row_scale_strides(tensor_scale, shape, 1)), x.device)
-    run(x.data_ptr(), codes.data_ptr(), scales.data_ptr(), _pointer(tensor_scale), _pointer(largest))
+    run(x.data_ptr(), codes.data_ptr(), scales.data_ptr(), pointer_of(tensor_scale), pointer_of(largest))
     return codes, scales, tensor_scale
 
 
@@ -83,5 +79,5 @@ def dequantize(tensor: FP4Tensor, dtype: torch.dtype) -> torch.Tensor:
     batch, rows, k = tensor.shape
     out = tensor._codes.new_empty((batch, rows, k), dtype=dtype)
     run = _launcher(dequantize_launch(describe_packed(tensor, batch_axes=1), (batch, rows, k), dtype), tensor.device)
-    run(tensor._codes.data_ptr(), tensor._scales.data_ptr(), _pointer(tensor._tensor_scale), out.data_ptr())
+    run(tensor._codes.data_ptr(), tensor._scales.data_ptr(), pointer_of(tensor._tensor_scale), out.data_ptr())
     return out

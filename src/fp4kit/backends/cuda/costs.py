@@ -13,7 +13,7 @@ from fp4kit.backends.cuda.device_types import scale_spread
 from fp4kit.backends.cuda.launch import CHUNK_SIZE, STEP_SIZE, WARP_SIZE
 from fp4kit.backends.cuda.plans import FP8, Arithmetic, GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
 from fp4kit.backends.cuda.products import staging_for
-from fp4kit.backends.interface import LinearProblem, Packed
+from fp4kit.backends.interface import LinearProblem, MoEProblem, Packed
 from fp4kit.formats.layouts import ceil_div
 from fp4kit.formats.spec import NVFP4
 
@@ -24,66 +24,79 @@ _SMS_IN_CLUSTERS = {3: 117, 4: 120, 6: 102}
 
 
 class _Staging:
-    fixed = 1.06
-    bytes_per_us = 2370000.0
+    fixed = 0.724
+    bytes_per_us = 2510000.0
 
 
 class _Decoding:
     """Relative to narrow MXFP4 as 16-bit floats."""
 
-    nvfp4 = 1.18
-    any_mxfp4 = 1.23
-    to_fp8 = 0.966
+    nvfp4 = 1.17
+    any_mxfp4 = 1.2
+    to_fp8 = 0.946
 
 
 class _Gemv:
-    fixed = 1.14
-    sharpness = 5.32
-    row_round = 0.0336
-    vector_round = 0.00876
-    warp = 0.195
-    load_latency = 1.07
-    revisiting = 0.0263  # Memory is slower when each row is read in several short pieces.
-    tail = 0.127  # Of a block's life, while the chip drains.
+    fixed = 0.579
+    sharpness = 12.0
+    row_round = 0.0514
+    vector_round = 0.0388
+    warp = 0.171
+    load_latency = 0.147
+    revisiting = 0.0045  # Memory is slower when each row is read in several short pieces.
+    tail = 1.16  # Of a block's life, while the chip drains.
+    lockstep = 0.177  # The fewer blocks an SM holds, the less one's loads overlap another's arithmetic.
 
 
 class _Skinny:
-    fixed = 1.21
-    sharpness = 1.97
-    decode_tile = 0.0867
-    multiply_fragment = 0.0031
-    load_group = 0.0372
-    convert_group = 0.0553
-    warp = 0.136
-    lone_warp = 2.16  # Its slowdown with no other to fill its stalls.
-    load_latency = 0.0458
-    token_step = 0.0059  # Through L1.
-    finish_fragment = 0.00804
-    finish_warp = 0.0289
-    exchange = 0.216
+    fixed = 0.276
+    sharpness = 3.09
+    decode_tile = 0.0772
+    multiply_fragment = 0.00209
+    load_group = 0.0503
+    convert_group = 0.0459
+    warp = 0.317
+    lone_warp = 4.07  # Its slowdown with no other to fill its stalls.
+    load_latency = 0.206
+    token_step = 0.0065  # Through L1.
+    crowding = 0.405  # Of a block. Placed around the previous kernel, blocks with room to spare settle unevenly.
+    staggering = 0.26  # Waves that do not run in step cost this much less than whole ones.
+    contention = 0.275  # Of the turns of the other warps on its scheduler, which a warp with one load in flight waits out.
+    ragged_latency = 0.101  # A guarded load does not stay in flight across a turn.
+    finish_fragment = 0.00575
+    finish_warp = 0.0566
+    exchange = 0.213
 
 
 class _Gemm:
-    fixed = 0.671
-    sharpness = 4.57
-    token_step = 0.00242  # For one panel, on the 16-bit tensor cores.
-    promoting = 0.28  # Extra, on the FP8 ones.
-    decode_step = 0.151
-    tensor_interference = 0.55  # Decoding and the tensor cores share the register file.
-    lone_decode_step = 0.162
-    lone_tensor_share = 0.398
-    sm_bytes_per_us = 144000.0
-    l2_bytes_per_us = 38700000.0
-    gather_step = 0.053
-    fill_latency = 0.79
-    crowding = 0.0107  # With room for two, the scheduler may put two blocks on one SM while another idles.
-    tile = 1.52
-    store_token = 0.000484
-    exchange = 0.0189
-    exchange_token = 0.00811
-    team = 0.00379
-    scan = 0.503
-    scan_step = 0.0514
+    fixed = 0.834
+    sharpness = 4.52
+    token_step = 0.00223  # For one panel, on the 16-bit tensor cores.
+    promoting = 0.47  # Extra, on the FP8 ones.
+    decode_step = 0.164
+    tensor_interference = 0.515  # Decoding and the tensor cores share the register file.
+    lone_decode_step = 0.208
+    lone_tensor_share = 0.232
+    sm_bytes_per_us = 194000.0
+    l2_bytes_per_us = 16900000.0
+    gather_step = 0.0437
+    fill_latency = 0.774
+    crowding = 0.0144  # As above, but of the main loop.
+    restart = 0.951  # Of a block that is not persistent.
+    sharing = 2.24
+    crowded_exchange = 0.0316
+    tile = 0.718
+    store_token = 0.00364
+    exchange = 0.0188
+    exchange_token = 0.00963
+    team = 0.0737
+    scan = 0.6
+    scan_step = 0.0839
+
+
+class _Experts:
+    sorting = 5.0
+    gather_token_step = 0.0003
 
 
 def cost(problem: LinearProblem, plan: Plan, chip: Chip) -> float:
@@ -94,6 +107,21 @@ def cost(problem: LinearProblem, plan: Plan, chip: Chip) -> float:
         moved = 2 * problem.batch * problem.m * problem.k + staging.scratch_bytes
         return product + _Staging.fixed + moved / _Staging.bytes_per_us
     return product
+
+
+def gathering_cost(problem: LinearProblem, plan: SkinnyPlan | GemmPlan, in_product: bool, chip: Chip) -> float:
+    """What `cost` leaves out when an expert's tokens are not consecutive."""
+    if isinstance(plan, SkinnyPlan) or staging_for(problem, plan):
+        return 0.0
+    if in_product:
+        copies = problem.batch * problem.m * ceil_div(problem.n, plan.rows) * ceil_div(problem.k, STEP_SIZE)
+        return copies * _Experts.gather_token_step / chip.sms
+    return _Staging.fixed + 3 * problem.batch * problem.m * problem.k / _Staging.bytes_per_us
+
+
+def sorting_cost(problem: MoEProblem) -> float:
+    """The launches that route the slots and add up their terms."""
+    return _Experts.sorting + 2 * problem.slots * problem.hidden / _MEMORY_BYTES_PER_US
 
 
 def _slowest(sharpness: float, *times: float) -> float:
@@ -128,7 +156,8 @@ def _gemv(problem: LinearProblem, plan: GemvPlan, chip: Chip) -> float:
     life = rounds * _Gemv.load_latency + warp
     issuing = ceil_div(blocks, chip.sms) * plan.threads / WARP_SIZE / _SCHEDULERS * warp
     reading = _reading(problem) * (1 + _Gemv.revisiting * (1 - 1 / rounds) * WARP_SIZE / plan.lanes)
-    return _Gemv.fixed + _Gemv.tail * life + _slowest(_Gemv.sharpness, reading, issuing, waves * life)
+    exposed = _Gemv.tail * life + _Gemv.lockstep * issuing / plan.blocks_per_sm
+    return _Gemv.fixed + exposed + _slowest(_Gemv.sharpness, reading, issuing, waves * life)
 
 
 def _skinny(problem: LinearProblem, plan: SkinnyPlan, chip: Chip) -> float:
@@ -136,7 +165,9 @@ def _skinny(problem: LinearProblem, plan: SkinnyPlan, chip: Chip) -> float:
     blocks = problem.batch * ceil_div(problem.n, plan.rows) * ceil_div(problem.m, plan.tokens) * plan.split
     blocks_per_sm = min(plan.blocks_per_sm, chip.shared_bytes // (plan.shared_bytes + RESERVED_SHARED_BYTES))
     waves, resident = _residency(blocks, plan.split, blocks_per_sm, chip)
-    blocks_on_sm = ceil_div(blocks, chip.sms) if plan.split <= 2 else waves * resident
+    blocks_on_sm: float = ceil_div(blocks, chip.sms) if plan.split <= 2 else waves * resident
+    if blocks_per_sm > resident:
+        blocks_on_sm += _Skinny.crowding
     steps = ceil_div(ceil_div(problem.k, STEP_SIZE), plan.split)
     turns = ceil_div(steps, plan.warps)
 
@@ -144,8 +175,13 @@ def _skinny(problem: LinearProblem, plan: SkinnyPlan, chip: Chip) -> float:
     multiplying = _Skinny.multiply_fragment * plan.groups * arithmetic.terms
     tile = _Skinny.decode_tile * _decoding(problem, arithmetic) + multiplying
     turn = plan.tiles * tile + plan.groups * (_Skinny.load_group + (_Skinny.convert_group if converts else 0))
-    issuing = ceil_div(blocks_on_sm * plan.warps, _SCHEDULERS) * (turns * turn + _Skinny.warp)
-    waiting = waves * (turns * turn * _Skinny.lone_warp + ceil_div(turns, plan.depth) * _Skinny.load_latency)
+    issuing = max(blocks_on_sm * plan.warps / _SCHEDULERS, 1) * (turns * turn + _Skinny.warp)
+    lives = waves - _Skinny.staggering * max(waves - max(blocks / (chip.sms * blocks_per_sm), 1), 0)
+    slowdown = _Skinny.lone_warp + _Skinny.contention * resident * plan.warps / _SCHEDULERS / plan.depth
+    latency = ceil_div(turns, plan.depth) * _Skinny.load_latency
+    if plan.depth > 1 and problem.k % (STEP_SIZE * plan.warps * plan.split * plan.depth):
+        latency += turns * _Skinny.ragged_latency
+    waiting = lives * (turns * turn * slowdown + latency)
     activations = blocks_on_sm * steps * min(problem.m, plan.tokens) * _Skinny.token_step
 
     finishing = _Skinny.finish_fragment * plan.tiles * plan.groups + _Skinny.finish_warp * plan.warps
@@ -177,15 +213,18 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, chip: Chip) -> float:
         steps * _Gemm.fill_latency / (plan.stages - plan.teams),
         _reading(problem) / waves,
     )
-    if plan.blocks_per_sm > resident and plan.split == 1:
+    if plan.blocks_per_sm > resident:
         main_loop *= 1 + _Gemm.crowding
-    return _Gemm.fixed + waves * (main_loop + _around_main_loop(plan, turns))
+    once = _Gemm.fixed + (_Gemm.sharing if plan.sharing > 1 else 0)
+    restarts = (waves - 1) * _Gemm.restart if plan.split * plan.teams > 1 else 0
+    return once + restarts + waves * (main_loop + _around_main_loop(plan, turns, resident))
 
 
-def _around_main_loop(plan: GemmPlan, turns: int) -> float:
+def _around_main_loop(plan: GemmPlan, turns: int, resident: int) -> float:
     time = _Gemm.tile + _Gemm.store_token * plan.tokens * plan.panels / plan.split
     if plan.split > 1:
-        time += _Gemm.exchange + _Gemm.exchange_token * plan.tokens * plan.consumers
+        time += _Gemm.exchange + _Gemm.exchange_token * plan.tokens * plan.consumers * resident
+        time += _Gemm.crowded_exchange * plan.split * resident
     if plan.teams > 1:
         time += _Gemm.team * plan.teams
     if plan.gathers and plan.arithmetic == FP8:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import math
+import struct
 
 import torch
 
 from fp4kit.backends.cuda.launch import POINTER, STEP_SIZE, Fields
 from fp4kit.backends.interface import Dense, LinearProblem, Packed, Strides
+from fp4kit.backends.swiglu import SwiGLU
 
 VECTOR_BYTES = 16
 FLOAT_TYPES = {torch.bfloat16: "Bf16", torch.float16: "Fp16", torch.float32: "Fp32", torch.float8_e4m3fn: "E4m3"}
-_BIAS_TYPES = (torch.bfloat16, torch.float16, torch.float32)  # In the order of output.cuh's BiasType.
+
+
+def float_type_code(dtype: torch.dtype) -> int:
+    """floats.cuh's FloatType."""
+    return (torch.bfloat16, torch.float16, torch.float32).index(dtype)
 
 
 def is_tiled(operand: Packed) -> bool:
@@ -75,7 +81,11 @@ def operand_fields(operand: Dense | Packed) -> Fields:
     return POINTER, POINTER, operand.code_strides[0], operand.scale_strides[0]
 
 
-def output_type(problem: LinearProblem) -> str:
+def output_type(problem: LinearProblem, gate: SwiGLU | None = None) -> str:
+    if gate:
+        numbers = gate.alpha, gate.limit or math.inf, gate.up_offset
+        bits = ", ".join(f"0x{struct.pack('>f', number).hex()}u" for number in numbers)
+        return f"GatedOutput<{FLOAT_TYPES[problem.out.dtype]}, {bits}>"
     batch, row, column = problem.out.strides
     paired = problem.out.aligned and column == 1 and math.gcd(batch, row, problem.n) % 2 == 0
     return f"Output<{FLOAT_TYPES[problem.out.dtype]}, {str(paired).lower()}>"
@@ -89,7 +99,7 @@ def output_fields(problem: LinearProblem, token_scale_strides: Strides | None) -
         *view_fields(bias.strides if bias else None),
         *view_fields(problem.weight.tensor_scale_strides),
         *view_fields(token_scale_strides),
-        _BIAS_TYPES.index(bias.dtype) if bias else 0,
+        float_type_code(bias.dtype) if bias else 0,
         problem.m,
         problem.n,
     )

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -116,6 +116,20 @@ class _TensorMap:
         ctypes.memmove(self.address, tensor_map.getPtr(), _TENSOR_MAP_BYTES)
 
 
+@functools.cache
+def _filler(slots: tuple[int, ...], has_box: bool) -> Callable[[memoryview, tuple[int, ...]], None]:
+    """Stores pointers in their slots. As one generated assignment, that takes half the time of a loop."""
+    targets = [f"params[{slot}]" for slot in slots] + ["_"] * has_box
+    scope: dict[str, Any] = {}
+    exec(f"def fill(params, pointers): [{', '.join(targets)}] = pointers", scope)
+    fill: Callable[[memoryview, tuple[int, ...]], None] = scope["fill"]
+    return fill
+
+
+def pointer_of(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 class Launcher:
     """Enqueues `launch` on torch's current stream. Takes its pointers in order, then the box's if it has one."""
 
@@ -127,26 +141,27 @@ class Launcher:
         )
         self._config = _configuration(launch, chip)
         self._stream = 0
-        self._slots = [slot for slot, field in enumerate(launch.fields) if field is POINTER]
         params = (ctypes.c_int64 * len(launch.fields))(*(field or 0 for field in launch.fields))
+        self._fill = _filler(tuple(i for i, field in enumerate(launch.fields) if field is POINTER), bool(launch.box))
         self._params = memoryview(params).cast("B").cast("q")
         self._map = _TensorMap(launch.box, self._index) if launch.box else None
-        self._arguments = (ctypes.c_void_p * 2)(ctypes.addressof(params), self._map.address if self._map else None)
-        self._arguments_address = ctypes.addressof(self._arguments)
+        self._buffers = (ctypes.c_void_p * 2)(ctypes.addressof(params), self._map.address if self._map else None)
+        self._arguments = (self._config, self._function, ctypes.addressof(self._buffers), 0)
         self._lock = threading.Lock()  # The driver reads the buffers above with the GIL released.
 
     def __call__(self, *pointers: int) -> None:
-        index, params = self._index, self._params
+        self.enqueue(pointers)
+
+    def enqueue(self, pointers: tuple[int, ...]) -> None:
+        index = self._index
         stream = torch._C._cuda_getCurrentRawStream(index)
         with self._lock:
-            for slot, pointer in zip(self._slots, pointers):  # noqa: B905
-                params[slot] = pointer
+            self._fill(self._params, pointers)
             if self._map is not None:
                 self._map.point_at(pointers[-1])
             if stream != self._stream:
                 self._config.hStream, self._stream = driver.CUstream(stream), stream
-            arguments = (self._config, self._function, self._arguments_address, 0)
             # The short way fails in a thread that has not touched the GPU yet, and so has no context.
-            if torch._C._cuda_getDevice() != index or driver.cuLaunchKernelEx(*arguments)[0]:
+            if torch._C._cuda_getDevice() != index or driver.cuLaunchKernelEx(*self._arguments)[0]:
                 with _on_device(index):
-                    _checked(driver.cuLaunchKernelEx(*arguments))
+                    _checked(driver.cuLaunchKernelEx(*self._arguments))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from fp4kit.backends.cuda.chip import Chip, chip_of
+from fp4kit.backends.cuda.grouping import DENSE, SOURCES_POINTER, Grouping, Schedule
 from fp4kit.backends.cuda.launcher import Launcher
 from fp4kit.backends.cuda.planner import choose_plan
 from fp4kit.backends.cuda.plans import GemmPlan, Plan
@@ -13,6 +16,9 @@ from fp4kit.backends.interface import BoundLinear, LinearProblem
 from fp4kit.formats.layouts import ceil_div
 from fp4kit.formats.tensor import FP4Tensor
 
+BoundProduct = Callable[[tuple[int, ...], int, FP4Tensor, torch.Tensor | None, int, int, tuple[int, ...]], None]
+"""`(x, its scale, weight, bias, out, scratch, routing)`. The integers are pointers."""
+
 
 def bind_linear(problem: LinearProblem) -> BoundLinear:
     chip = chip_of(problem.device)
@@ -20,14 +26,9 @@ def bind_linear(problem: LinearProblem) -> BoundLinear:
 
 
 def bind_plan(problem: LinearProblem, plan: Plan, chip: Chip) -> BoundLinear:
-    product = Launcher(product_launch(problem, plan, chip), problem.device, chip)
-    takes_factors = isinstance(plan, GemmPlan)
+    multiply = bind_product(problem, plan, chip)
     staging = staging_for(problem, plan)
-    if staging:
-        stage = Launcher(staging.launch(), problem.device, chip)
-        scratch_size = ceil_div(staging.scratch_bytes, problem.out.dtype.itemsize)
-        token_offset, chunk_offset = staging.token_factors_offset, staging.chunk_factors_offset
-        finds_token_scales = staging.finds_token_scales
+    scratch_size = ceil_div(staging.scratch_bytes, problem.out.dtype.itemsize) if staging else 0
 
     def run(
         x: torch.Tensor | FP4Tensor,
@@ -41,27 +42,53 @@ def bind_plan(problem: LinearProblem, plan: Plan, chip: Chip) -> BoundLinear:
             activations, input_scale = (x._codes.data_ptr(), x._scales.data_ptr()), x._tensor_scale
         else:
             activations = (x.data_ptr(),)
-        token_scale = 0 if input_scale is None else input_scale.data_ptr()
-        token_factors = chunk_factors = 0
-        if staging:
+        staged = 0
+        if scratch_size:
             scratch = out.new_empty(scratch_size)
             staged = scratch.data_ptr()
-            token_factors, chunk_factors = staged + token_offset, staged + chunk_offset
-            stage(*activations, token_scale, staged, token_factors, chunk_factors)
+        token_scale = 0 if input_scale is None else input_scale.data_ptr()
+        multiply(activations, token_scale, weight, bias, out.data_ptr(), staged, ())
+
+    return run
+
+
+def bind_product(problem: LinearProblem, plan: Plan, chip: Chip, grouping: Grouping = DENSE) -> BoundProduct:
+    product = Launcher(product_launch(problem, plan, chip, grouping), problem.device, chip).enqueue
+    is_gemm = isinstance(plan, GemmPlan)
+    x_copies = 2 if grouping.schedule == Schedule.GATHERING else 1  # To gather from, and for the tensor map.
+    staging = staging_for(problem, plan, grouping)
+    if staging:
+        stage = Launcher(staging.launch(), problem.device, chip).enqueue
+        token_offset, chunk_offset = staging.token_factors_offset, staging.chunk_factors_offset
+        finds_token_scales = staging.finds_token_scales
+
+    def multiply(
+        activations: tuple[int, ...],
+        token_scale: int,
+        weight: FP4Tensor,
+        bias: torch.Tensor | None,
+        out: int,
+        staged: int,
+        routing: tuple[int, ...],
+    ) -> None:
+        factors = (0, 0)
+        if staging:
+            factors = (staged + token_offset, staged + chunk_offset)
+            stage((*activations, token_scale, staged, *factors, routing[SOURCES_POINTER] if routing else 0))
             activations = (staged,)
             if finds_token_scales:
-                token_scale = token_factors
-        if takes_factors:
-            activations = (token_factors, chunk_factors, *activations)
+                token_scale = factors[0]
+        if is_gemm:
+            activations = factors + activations * x_copies
         row_scale = weight._tensor_scale
-        product(
+        operands = (
             weight._codes.data_ptr(),
             weight._scales.data_ptr(),
-            out.data_ptr(),
+            out,
             0 if bias is None else bias.data_ptr(),
             0 if row_scale is None else row_scale.data_ptr(),
             token_scale,
-            *activations,
         )
+        product(operands + routing + activations)
 
-    return run
+    return multiply

@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from fp4kit.backends.cuda.candidates import candidates
+from fp4kit.backends.cuda.candidates import ONE_LAUNCH_TOKENS, candidates
 from fp4kit.backends.cuda.chip import Chip
 from fp4kit.backends.cuda.costs import cost
 from fp4kit.backends.cuda.plans import Plan
-from fp4kit.backends.cuda.products import copy_engine_can_read
+from fp4kit.backends.cuda.products import copy_engine_can_read, staging_for
 from fp4kit.backends.interface import Dense, LinearProblem
 
 # A plan is chosen for the next of these, and serves every M up to it. That bounds the kernels that a weight needs.
 _PLANNED_TOKENS = (1, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
+# A second launch costs an eager caller host time as well, so for few tokens it must save at least this much.
+_SECOND_LAUNCH_US = 1.5
 
 
 def planned_tokens(m: int) -> int:
@@ -29,4 +31,8 @@ def choose_plan(problem: LinearProblem, chip: Chip) -> Plan:
 
 @functools.lru_cache(4096)
 def _cheapest(problem: LinearProblem, chip: Chip) -> Plan:
-    return min(candidates(problem, chip), key=lambda plan: cost(problem, plan, chip))
+    def reluctant_cost(plan: Plan) -> float:
+        avoidable = problem.m <= ONE_LAUNCH_TOKENS and problem.activations == "mxfp4" and staging_for(problem, plan)
+        return cost(problem, plan, chip) + (_SECOND_LAUNCH_US if avoidable else 0)
+
+    return min(candidates(problem, chip), key=reluctant_cost)

@@ -175,7 +175,7 @@ class GemmPlan:
         threads = self.panels * WARPGROUP_SIZE
         inbox = self.teams * _inbox_bytes(threads, self.tokens // TOKEN_GROUP, 4, self.split * self.teams)
         totals = max(self.shared_totals * threads, 4) * torch.float32.itemsize
-        barriers = (2 * self.stages + self.teams + 1) * _BARRIER_BYTES
+        barriers = (3 * self.stages + self.teams + 1) * _BARRIER_BYTES
         return max(self.stages * self.stage_bytes, inbox) + totals + barriers
 
 

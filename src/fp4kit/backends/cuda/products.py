@@ -15,11 +15,12 @@ from fp4kit.backends.cuda.device_types import (
     output_fields,
     output_type,
 )
+from fp4kit.backends.cuda.grouping import DENSE, Grouping, Schedule
 from fp4kit.backends.cuda.launch import CHUNK_SIZE, PANEL_ROWS, POINTER, STEP_SIZE, Box, Fields, Launch
 from fp4kit.backends.cuda.plans import GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
 from fp4kit.backends.cuda.staging import Staging, given_scale_strides, rounding
 from fp4kit.backends.interface import Dense, LinearProblem
-from fp4kit.formats.layouts import ceil_div
+from fp4kit.formats.layouts import ceil_div, round_up
 
 _WGMMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 _WGMMA_BYTES = 32
@@ -39,24 +40,36 @@ def copy_engine_can_read(problem: LinearProblem) -> bool:
     return is_tiled(problem.weight) and has_vectors(x) and nested
 
 
-def staging_for(problem: LinearProblem, plan: Plan) -> Staging | None:
+def staging_for(problem: LinearProblem, plan: Plan, grouping: Grouping = DENSE) -> Staging | None:
     if isinstance(plan, SkinnyPlan) and plan.staged:
-        return Staging(problem, exact_arithmetic(problem), for_plain_nibbles=False)
-    if isinstance(plan, GemmPlan) and not copy_engine_can_read(problem):
-        return Staging(problem, plan.arithmetic, for_plain_nibbles=not is_tiled(problem.weight))
+        return Staging(problem, exact_arithmetic(problem), False, grouping)
+    if isinstance(plan, GemmPlan) and (grouping.stages_to_gather or not copy_engine_can_read(problem)):
+        return Staging(problem, plan.arithmetic, not is_tiled(problem.weight), grouping)
     return None
 
 
-def product_launch(problem: LinearProblem, plan: Plan, chip: Chip) -> Launch:
-    """Takes the weight's two pointers, the four of `output_fields`, and then those of the activations."""
-    staging = staging_for(problem, plan)
-    token_scale = (problem.m, 1, 0) if staging and staging.finds_token_scales else given_scale_strides(problem)
+def product_launch(problem: LinearProblem, plan: Plan, chip: Chip, grouping: Grouping = DENSE) -> Launch:
+    """Takes the weight's two pointers, the four of `output_fields`, any of the routing, and then the activations'."""
+    staging = staging_for(problem, plan, grouping)
+    token_scale = given_scale_strides(problem)
+    if staging and staging.finds_token_scales:
+        token_scale = (problem.m if problem.batch > 1 else 0, 1, 0)
     fields = (*operand_fields(problem.weight), *output_fields(problem, token_scale))
     if isinstance(plan, GemvPlan):
         return _gemv(problem, plan, fields)
     if isinstance(plan, SkinnyPlan):
-        return _skinny(problem, plan, fields, staging)
-    return _gemm(problem, plan, fields, staging, chip)
+        return _skinny(problem, plan, (*fields, *grouping.routing), staging, grouping)
+    return _gemm(problem, plan, (*fields, *grouping.routing), staging, grouping, chip)
+
+
+def product_launches(problem: LinearProblem, plan: Plan, chip: Chip, grouping: Grouping = DENSE) -> list[Launch]:
+    """In the order in which they run."""
+    staging = staging_for(problem, plan, grouping)
+    return [*([staging.launch()] if staging else []), product_launch(problem, plan, chip, grouping)]
+
+
+def _token_tiles(problem: LinearProblem, plan: SkinnyPlan | GemmPlan, grouping: Grouping) -> int:
+    return grouping.token_tiles or problem.batch * ceil_div(problem.m, plan.tokens)
 
 
 def _prefetch_steps(problem: LinearProblem, rows: int, split: int, resident_blocks: int) -> int:
@@ -82,16 +95,21 @@ def _gemv(problem: LinearProblem, plan: GemvPlan, fields: Fields) -> Launch:
     return Launch(source, fields, problem.batch * ceil_div(problem.n, plan.rows), plan.threads)
 
 
-def _skinny(problem: LinearProblem, plan: SkinnyPlan, fields: Fields, staging: Staging | None) -> Launch:
+def _skinny(
+    problem: LinearProblem, plan: SkinnyPlan, fields: Fields, staging: Staging | None, grouping: Grouping
+) -> Launch:
     arithmetic = exact_arithmetic(problem)
     x = staging.activations if staging else problem.x
-    stored_rows = ceil_div(problem.n, PANEL_ROWS) * PANEL_ROWS if is_tiled(problem.weight) else problem.n
+    gate_rows = grouping.gate_rows(problem.n)
+    stored_rows = round_up(problem.n, PANEL_ROWS) if is_tiled(problem.weight) and not gate_rows else problem.n
     source = Source.of(
         "skinny",
         weight_operand=operand_type(problem.weight, problem.k),
         x_operand=operand_type(x, problem.k),
         operand_type=FLOAT_TYPES[arithmetic.dtype],
-        output=output_type(problem),
+        output=output_type(problem, grouping.gate),
+        schedule=grouping.schedule.value,
+        gate_rows=gate_rows,
         rounding="Rounding::None" if staging else rounding(problem),
         terms=arithmetic.terms,
         tiles=plan.tiles,
@@ -103,7 +121,7 @@ def _skinny(problem: LinearProblem, plan: SkinnyPlan, fields: Fields, staging: S
         blocks_per_sm=plan.blocks_per_sm,
         shared_bytes=plan.shared_bytes,
     )
-    blocks = problem.batch * ceil_div(problem.n, plan.rows) * ceil_div(problem.m, plan.tokens) * plan.split
+    blocks = _token_tiles(problem, plan, grouping) * ceil_div(problem.n, plan.rows) * plan.split
     prefetch = _prefetch_steps(problem, plan.rows, plan.split, blocks)
     return Launch(source, (*fields, *operand_fields(x), prefetch), blocks, plan.threads, plan.shared_bytes, plan.split)
 
@@ -130,12 +148,16 @@ def _activation_box(problem: LinearProblem, plan: GemmPlan, staging: Staging | N
     return Box(x.dtype.itemsize, (matrices, problem.m, columns), strides, plan.tokens // plan.sharing)
 
 
-def _gemm(problem: LinearProblem, plan: GemmPlan, fields: Fields, staging: Staging | None, chip: Chip) -> Launch:
+def _gemm(
+    problem: LinearProblem, plan: GemmPlan, fields: Fields, staging: Staging | None, grouping: Grouping, chip: Chip
+) -> Launch:
     source = Source.of(
         "gemm",
         weight_operand=operand_type(problem.weight, problem.k),
         operand_type=FLOAT_TYPES[plan.arithmetic.dtype],
-        output=output_type(problem),
+        output=output_type(problem, grouping.gate),
+        schedule=grouping.schedule.value,
+        gate_rows=grouping.gate_rows(problem.n),
         terms=plan.arithmetic.terms,
         teams=plan.teams,
         panels=plan.panels,
@@ -155,12 +177,12 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, fields: Fields, staging: Stagi
         promotion_steps=_PROMOTION_STEPS["fp8" if problem.activations == "fp8" else "mxfp4"],
         wgmma_sums=", ".join(f'"+f"(sums[{i}])' for i in range(plan.tokens // 2)),
     )
-    works = problem.batch * ceil_div(problem.n, plan.rows * plan.sharing) * ceil_div(problem.m, plan.tokens)
-    works *= plan.split
+    works = _token_tiles(problem, plan, grouping) * ceil_div(problem.n, plan.rows * plan.sharing) * plan.split
     slots = chip.sms * plan.blocks_per_sm // plan.sharing
     blocks = works if plan.split * plan.teams > 1 else min(works, slots) * plan.sharing
-    fields = (*fields, POINTER, POINTER, works, _prefetch_steps(problem, plan.rows, plan.split, blocks))
     box = _activation_box(problem, plan, staging)
+    gathered_x = (POINTER, box.strides[1] * box.element_bytes) if grouping.schedule == Schedule.GATHERING else (0, 0)
+    fields = (*fields, POINTER, POINTER, *gathered_x, works, _prefetch_steps(problem, plan.rows, plan.split, blocks))
     registers = plan.launch_registers if plan.consumer_registers > plan.launch_registers else 0
     cluster = plan.split * plan.sharing
     return Launch(source, fields, blocks, plan.threads, plan.shared_bytes, cluster, registers=registers, box=box)

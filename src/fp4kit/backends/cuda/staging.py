@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fp4kit.backends.cuda.compiler import Source
 from fp4kit.backends.cuda.device_types import FLOAT_TYPES, VECTOR_BYTES, operand_fields, operand_type, view_fields
+from fp4kit.backends.cuda.grouping import DENSE, Grouping
 from fp4kit.backends.cuda.launch import CHUNK_SIZE, POINTER, WARP_SIZE, Launch
 from fp4kit.backends.cuda.plans import FP8, Arithmetic
 from fp4kit.backends.interface import Dense, LinearProblem, Packed, Strides
@@ -31,6 +32,7 @@ class Staging:
     problem: LinearProblem
     arithmetic: Arithmetic
     for_plain_nibbles: bool  # Otherwise the activations keep their natural order.
+    grouping: Grouping = DENSE
 
     @property
     def chunks(self) -> int:
@@ -69,7 +71,7 @@ class Staging:
         return self.problem.batch * self.problem.m
 
     def launch(self) -> Launch:
-        """Takes the pointers of x, its given scale, and the three parts of the scratch."""
+        """Takes the pointers of x, its given scale, the three parts of the scratch, and the routing's sources."""
         problem = self.problem
         threads = min(ceil_div(self.chunks, WARP_SIZE) * WARP_SIZE, _MOST_THREADS)
         source = Source.of(
@@ -79,7 +81,9 @@ class Staging:
             nibbles="PlainNibbles" if self.for_plain_nibbles else "TiledNibbles",
             rounding=rounding(problem),
             terms=self.arithmetic.terms,
+            sorts=self.grouping != DENSE,
+            gathers=self.grouping.stages_to_gather,
             threads=threads,
         )
         x_fields = (*operand_fields(problem.x), *view_fields(given_scale_strides(problem)))
-        return Launch(source, (*x_fields, POINTER, POINTER, POINTER, problem.m), self._tokens, threads, shares_sms=True)
+        return Launch(source, (*x_fields, *[POINTER] * 4, problem.m), self._tokens, threads, shares_sms=True)

@@ -49,8 +49,12 @@ DEVICE int lane_index() {
 }
 
 // The shuffle tells the compiler that the value is the same across the warp.
+DEVICE int warp_uniform(int value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
 DEVICE int warp_index() {
-  return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  return warp_uniform(threadIdx.x / kWarpSize);
 }
 
 // Tensor-core fragments arrange a warp as 8 quads of 4 lanes.
@@ -118,9 +122,13 @@ struct View {
   i64 row_stride;
   i64 column_stride;
 
+  DEVICE i64 offset(int batch, i64 row, i64 column) const {
+    return batch * batch_stride + row * row_stride + column * column_stride;
+  }
+
   template <typename T>
   DEVICE T* at(int batch, i64 row, i64 column = 0) const {
-    return static_cast<T*>(data) + batch * batch_stride + row * row_stride + column * column_stride;
+    return static_cast<T*>(data) + offset(batch, row, column);
   }
 };
 

@@ -23,11 +23,14 @@ DEVICE float max_or_nan(float a, float b) {
   return a;
 }
 
+DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // The product of two positive scales, saturated, so that a zero sum stays zero under it.
 DEVICE float finite_product(float a, float b) {
-  float product = a * b;
-  asm("min.NaN.f32 %0, %0, 0f7f7fffff;" : "+f"(product));
-  return product;
+  return min_or_nan(a * b, __uint_as_float(kInfinityBits - 1));
 }
 
 struct Fp32 {
@@ -225,4 +228,17 @@ DEVICE float largest_magnitude(const float* values) {
   } else {
     return max_or_nan(largest_magnitude<kCount / 2>(values), largest_magnitude<kCount / 2>(values + kCount / 2));
   }
+}
+
+// The type of a small operand that is not worth compiling in.
+enum class FloatType : i64 { Bf16, Fp16, Fp32 };
+
+// Converting is a step of its own, so that other work can hide the load's latency.
+DEVICE u32 load_float_bits(const void* data, i64 index, FloatType type) {
+  return type == FloatType::Fp32 ? static_cast<const u32*>(data)[index] : static_cast<const u16*>(data)[index];
+}
+
+DEVICE float float_of(u32 bits, FloatType type) {
+  const float narrow = type == FloatType::Bf16 ? Bf16::unpack(bits).x : Fp16::unpack(bits).x;
+  return type == FloatType::Fp32 ? __uint_as_float(bits) : narrow;
 }

@@ -35,15 +35,19 @@ DEVICE void store_sums(Sums& sums, const RowPair<Out>& rows, const Work& work, i
       sums[Consumer::sum_index(index, 1)] *= factor;
     }
   }
-  Out::Storage* destination = output.out.at<Out::Storage>(work.batch, work.first_token + Consumer::token(0), rows.row);
+  Out::Storage* destination =
+      output.out.at<Out::Storage>(work.x_batch, work.first_token + Consumer::token(0), Out::column(rows.row));
+  const int tokens_left = work.tokens - Consumer::token(0);
   UNROLL
   for (int rank = 0; rank < kRanks; rank++) {
     if (kRanks == 1 || rank == own_rank) {
+      Out::Storage* to = destination + rank * Sum::kShare * kTokenGroup * output.out.row_stride;
       UNROLL
       for (int index = 0; index < kThreadTokens; index++) {
         if (Sum::owner(index / 2) == rank) {
-          const i64 offset = (Consumer::token(index) - Consumer::token(0)) * output.out.row_stride;
-          rows.store(destination + offset, Consumer::row_pair(sums, index), Consumer::token(index) < work.tokens);
+          const bool present = Consumer::token(index) - Consumer::token(0) < tokens_left;
+          rows.store(to, rows.results(Consumer::row_pair(sums, index)), present);
+          to += (Consumer::token(index + 1) - Consumer::token(index)) * output.out.row_stride;
         }
       }
     }
@@ -56,8 +60,7 @@ DEVICE void prefetch_weights(const Consumer& consumer, const Params& params, con
   const int end_chunk = min(end_step * kStepChunks, Weight::kChunks);
   UNROLL
   for (int half = 0; half < 2; half++) {
-    const int row = min(consumer.row(work, half), int(params.output.rows) - 1);
-    const Weight weight = Weight::row(params.weight, work.batch, row);
+    const Weight weight = Weight::row(params.weight, work.batch, consumer.stored_row(params, work, half));
     ROLLED
     for (int chunk = consumer.step(work, 0) * kStepChunks + lane_in_quad(); chunk < end_chunk;
          chunk += kTeams * kStepChunks) {
@@ -79,13 +82,13 @@ DEVICE void await_all_consumers() {
 
 DEVICE void consume(Shared& shared, const Params& params, const Work& first) {
   Consumer consumer(shared, warp_index() - kWarpgroupSize / kWarpSize);
-  if (first.first_token == 0) {
+  if (!Blocks::kAwaitsRouting && first.first_token == 0) {
     prefetch_weights(consumer, params, first);
   }
   await_previous_kernel();
   for_each_work(params, first, [&](const Work& work) {
     const int even_row = consumer.row(work, 0) & ~1;
-    PendingRowPair<Out, Weight, Loop::Decode> rows;
+    PendingRowPair<Out, Weight, Order, Loop::Decode> rows;
     if constexpr (kHasSpareRegisters) {
       rows.load(params.output, params.weight, work.batch, even_row);  // The main loop hides the latency.
     }
@@ -107,15 +110,18 @@ DEVICE void consume(Shared& shared, const Params& params, const Work& first) {
   });
 }
 
-DEVICE void init_barriers(Shared& shared, const Work& first) {
+DEVICE void init_barriers(Shared& shared) {
   if (threadIdx.x == kWarpgroupSize) {
     UNROLL
     for (int stage = 0; stage < kStages; stage++) {
       shared.filled[stage].init(kFillers);
+      if constexpr (Blocks::kGathers) {
+        shared.gathered[stage].init(1);
+      }
       shared.drained[stage].init(kSharing * kTeamThreads / kWarpSize);
     }
     if constexpr (kRanks > 1) {
-      Sum::init(shared.received, first.rank);
+      Sum::init(shared.received, blockIdx.x % kSplit);
     }
     Barrier::publish_inits();
   }
@@ -137,13 +143,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   // The shuffle makes the address opaque. Otherwise the compiler works it out again, slowly, in every step.
   Shared* shared = static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(storage), 0)));
   static_assert(sizeof(Shared) <= SHARED_BYTES);
-  const Work first = locate(params, first_work());
   const bool is_producer = warp_index() < kWarpgroupSize / kWarpSize;
 
   if (threadIdx.x == 0) {
     x_map.prefetch();
   }
-  init_barriers(*shared, first);
+  init_barriers(*shared);
+  if constexpr (Blocks::kAwaitsRouting) {
+    await_previous_kernel();
+  }
+  const Work first = locate(params, first_work());
+  if (Blocks::kAwaitsRouting && first.tokens == 0) {
+    return;
+  }
 
   if (is_producer) {
     if constexpr (kTradesRegisters) {

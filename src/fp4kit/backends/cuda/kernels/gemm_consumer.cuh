@@ -22,8 +22,8 @@ struct Consumer {
   int panel;
   int tile;
   Cursor cursor;
-  u32 code_offsets[2];  // Within a stage's panels, for each half.
-  u32 scale_offsets[2];
+  u32 code_addresses[2];  // In the first stage, for each half.
+  u32 scale_addresses[2];
 
   DEVICE Consumer(Shared& shared, int warp)
       : shared(shared),
@@ -33,11 +33,12 @@ struct Consumer {
         cursor{team} {
     UNROLL
     for (int half = 0; half < 2; half++) {
-      const int addressed = tile * kTileRows + row_in_tile(lane_index() % 8, half);
-      const int own = tile * kTileRows + row_in_tile(quad_index(), half);
+      const int addressed = Order::image_row(tile * kTileRows + row_in_tile(lane_index() % 8, half));
+      const int own = Order::image_row(tile * kTileRows + row_in_tile(quad_index(), half));
       const StagePanel& stored = shared.weights[0][panel];
-      code_offsets[half] = opaque(shared_address(&stored.codes[addressed / kTileRows][lane_index() / 8][addressed % kTileRows]));
-      scale_offsets[half] = opaque(shared_address(stored.scales[own]));
+      code_addresses[half] =
+          opaque(shared_address(&stored.codes[addressed / kTileRows][lane_index() / 8][addressed % kTileRows]));
+      scale_addresses[half] = opaque(shared_address(stored.scales[own]));
     }
   }
 
@@ -64,6 +65,11 @@ struct Consumer {
     return work.first_row + panel * kPanelRows + tile * kTileRows + row_in_tile(quad_index(), half);
   }
 
+  // Past the last row any will do, since its sums are never stored.
+  DEVICE int stored_row(const Params& params, const Work& work, int half) const {
+    return min(Order::stored(row(work, half)), int(params.output.rows) - 1);
+  }
+
   // The lane's token number `index`, and where its sums are.
   DEVICE static int token(int index) {
     return index / 2 * kTokenGroup + 2 * lane_in_quad() + index % 2;
@@ -88,8 +94,8 @@ struct Consumer {
     const u32 offset = stage * sizeof(shared.weights[0]);
     UNROLL
     for (int half = 0; half < 2; half++) {
-      load_matrices(weights[half].words, code_offsets[half] + offset);
-      load_shared(weights[half].scales, scale_offsets[half] + offset);
+      load_matrices(weights[half].words, code_addresses[half] + offset);
+      load_shared(weights[half].scales, scale_addresses[half] + offset);
     }
     return stage;
   }
@@ -167,7 +173,8 @@ struct MainLoop {
     Decode decoders[2];
     UNROLL
     for (int half = 0; half < 2; half++) {
-      decoders[half] = {Weight::highest_scale(params.weight, work.batch, params.output.rows, consumer.row(work, half))};
+      decoders[half] = {Weight::highest_scale(params.weight, work.batch, params.output.rows,
+                                              consumer.stored_row(params, work, half))};
     }
     consumer.multiply<2>(sums, consumer.turns(work), [&](u32(&fragments)[2][4], const WeightStep& rows, int chunk) {
       UNROLL

@@ -20,7 +20,7 @@ struct MainLoop<E4m3> {
   static constexpr int kRunSteps = PROMOTION_STEPS;
 
   DEVICE static void run(Consumer& consumer, Sums& sums, const Params& params, const Work& work) {
-    const i64 first_token = work.batch * params.output.tokens + work.first_token;
+    const i64 first_token = work.x_batch * params.output.tokens + work.first_token;
     float token_factors[ceil_div(kTokens, kWarpgroupSize)];
     UNROLL
     for (int token = 0; token < kTokens; token += kWarpgroupSize) {

@@ -61,7 +61,7 @@ struct ScaleRange {
 DEVICE bool find_decoders(Fp8Decoder (&decoders)[2], const Consumer& consumer, const Params& params, const Work& work) {
   constexpr int kTurnsInFlight = smaller(kMostTeamSteps, 16);
   auto row = [&](int half) {
-    return min(consumer.row(work, half), int(params.output.rows) - 1);
+    return consumer.stored_row(params, work, half);
   };
   auto chunk = [&](int turn) {
     return min(min(consumer.step(work, turn), work.end_step - 1) * kStepChunks + lane_in_quad(), Weight::kChunks - 1);

@@ -29,60 +29,108 @@ DEVICE void copy_activations(Shared& shared, Cursor& cursor, const TensorMap& ma
         const int term = i / kStepLines;
         const int line = i % kStepLines;
         map.copy_box<kSharing>(shared.x[stage].lines[term][line][first_token], step * kStepSize + line * kLineSize,
-                               work.first_token + first_token, work.batch * kTerms + term, shared.filled[stage]);
+                               work.first_token + first_token, work.x_batch * kTerms + term, shared.filled[stage]);
       }
     }
   });
+}
+
+// The copy engine cannot gather rows. So eight lanes take a token, and swizzle its lines as the engine would. Whatever
+// the lines of absent tokens hold reaches no result that is stored.
+DEVICE void gather_activations(Shared& shared, Cursor& cursor, const Params& params, const Work& work) {
+  constexpr int kUnitBytes = 16;
+  constexpr int kLineUnits = kSwizzleBytes / kUnitBytes;
+  constexpr int kWarpTokens = kWarpSize / kLineUnits;
+  constexpr int kRowBytes = Weight::kSize * sizeof(Operand::Storage);
+  constexpr int kStepBytes = kStepLines * kSwizzleBytes;
+  const int unit = lane_index() % kLineUnits;
+  const int own_token = lane_index() / kLineUnits;
+  u32 x_rows[ceil_div(kTokens, kWarpSize)];
+  UNROLL
+  for (int token = 0; token < kTokens; token += kWarpSize) {
+    x_rows[token / kWarpSize] = Blocks::x_row(params.routing, work, min(token + lane_index(), work.tokens - 1));
+  }
+  fill_stages(shared, cursor, work, [&](int stage, int step) {
+    const int first_byte = step * kStepBytes + unit * kUnitBytes;
+    const u8* column = params.x + first_byte;
+    pin(x_rows);  // Or the compiler would keep a pointer for each token.
+    UNROLL
+    for (int first = 0; first < kTokens; first += kWarpTokens) {
+      if (first % (4 * kWarpTokens) == 0 && first >= work.tokens) {
+        break;
+      }
+      const int token = first + own_token;
+      const u32 x_row = __shfl_sync(kAllLanes, x_rows[first / kWarpSize], first % kWarpSize + own_token);
+      const u8* source = column + u64(x_row) * u32(params.x_row_bytes);
+      UNROLL
+      for (int line = 0; line < kStepLines; line++) {
+        const bool in_row = kRowBytes % kStepBytes == 0 || first_byte + line * kSwizzleBytes < kRowBytes;
+        copy_async(&shared.x[stage].lines[0][line][token][(unit ^ token % kLineUnits) * kUnitBytes],
+                   source + line * kSwizzleBytes, in_row && token < work.tokens);
+      }
+    }
+    shared.gathered[stage].include_async_copies();
+    __syncwarp();
+    if (lane_index() == 0) {
+      shared.gathered[stage].arrive();
+    }
+  });
+}
+
+// wgmma sees gathered lines only after a fence. A spare warp runs it, so that it stalls no consumer.
+DEVICE void publish_activations(Shared& shared, Cursor& cursor, const Work& work) {
+  ROLLED
+  for (int step = work.first_step; step < work.end_step; step++, cursor.advance()) {
+    shared.gathered[cursor.stage].wait(cursor.parity);
+    show_copies_to_wgmma();
+    __syncwarp();
+    if (lane_index() == 0) {
+      shared.filled[cursor.stage].arrive();
+    }
+  }
 }
 
 // The codes or the scales of a prepared weight.
 DEVICE void copy_panels(Shared& shared, Cursor& cursor, const Params& params, const Work& work, bool of_codes) {
+  constexpr int kPanelPieces = kPanelRows / Order::kPieceRows;
+  constexpr int kOffsetUnit = 16;
   const int offset = of_codes ? 0 : sizeof(StagePanel::codes);
-  const int bytes = of_codes ? sizeof(StagePanel::codes) : sizeof(StagePanel::scales);
-  const int last_panel = (int(params.output.rows) - 1) / kPanelRows;
+  const u32 bytes = of_codes ? sizeof(StagePanel::codes) : sizeof(StagePanel::scales);
+  const u32 piece_bytes = bytes / kPanelPieces;
   const Weight matrix = Weight::row(params.weight, work.batch, 0);
-  const u8* sources[kPanels];
+  u32 sources[kPanels * kPanelPieces];  // In units, because pointers would take twice the registers.
   UNROLL
-  for (int i = 0; i < kPanels; i++) {
-    // Past the last row any panel will do, since its sums are never stored.
-    const i64 panel = min(work.first_row / kPanelRows + i, last_panel);
-    sources[i] = (of_codes ? matrix.codes : matrix.scales) + panel * Weight::kSteps * bytes;
+  for (int i = 0; i < kPanels * kPanelPieces; i++) {
+    // Past the last row any piece will do, since its sums are never stored.
+    const int row = Order::stored(work.first_row + Order::row_of_image(i * Order::kPieceRows));
+    const u32 piece = min(row, int(params.output.rows) - 1) / Order::kPieceRows;
+    sources[i] =
+        (piece / kPanelPieces * Weight::kSteps * kPanelPieces + piece % kPanelPieces) * (piece_bytes / kOffsetUnit);
   }
   fill_stages(shared, cursor, work, [&](int stage, int step) {
     if (elect_one()) {
       shared.filled[stage].arrive_and_expect(kPanels * bytes);
+      const u8* of_step = (of_codes ? matrix.codes : matrix.scales) + u64(step) * bytes;
       UNROLL
-      for (int i = 0; i < kPanels; i++) {
-        u8* destination = reinterpret_cast<u8*>(&shared.weights[stage][i]) + offset;
-        copy_bulk(destination, sources[i] + i64(step) * bytes, bytes, shared.filled[stage]);
+      for (int i = 0; i < kPanels * kPanelPieces; i++) {
+        u8* destination = reinterpret_cast<u8*>(&shared.weights[stage][i / kPanelPieces]) + offset;
+        copy_bulk(destination + i % kPanelPieces * piece_bytes, of_step + u64(sources[i]) * kOffsetUnit, piece_bytes,
+                  shared.filled[stage]);
       }
     }
   });
 }
 
-// What a gathering lane reads: lane t of quad g brings chunk t of every eighth row from g on.
-struct LaneRows {
-  static constexpr int kSpacing = 8;
+// What a gathering lane reads: lane t of a quad brings chunk t of each of its rows.
+struct GatheredRows : LaneRows<Weight, Order, kRows / 8> {
   static constexpr int kPerPanel = kPanelRows / kSpacing;
   static constexpr int kCount = kPanels * kPerPanel;
 
-  Weight panels[kPanels];
-  int rows_left;
-
-  DEVICE LaneRows(const Params& params, const Work& work)
-      : rows_left(int(params.output.rows) - work.first_row - quad_index()) {
-    UNROLL
-    for (int i = 0; i < kPanels; i++) {
-      panels[i] = Weight::row(params.weight, work.batch, work.first_row + i * kPanelRows + quad_index());
-    }
-  }
-
-  DEVICE Weight row(int i) const {
-    return panels[i / kPerPanel].below(i % kPerPanel * kSpacing);
-  }
+  DEVICE GatheredRows(const Params& params, const Work& work)
+      : LaneRows(params.weight, work.batch, work.first_row, params.output.rows) {}
 
   DEVICE bool has(int i, int chunk) const {
-    return (kWholeBlocks || i * kSpacing < rows_left) && Weight::has_chunk_in_step(chunk);
+    return (kWholeBlocks || LaneRows::has(i)) && Weight::has_chunk_in_step(chunk);
   }
 
   DEVICE static uint4* codes_in(StagePanel* panels, int i) {
@@ -102,18 +150,18 @@ struct LaneRows {
 
 DEVICE void gather_codes(Shared& shared, Cursor& cursor, const Params& params, const Work& work) {
   constexpr bool kAsync = Weight::Codes::kAlignment == kChunkBytes && !Weight::kEndsInHalfChunk;
-  const LaneRows rows(params, work);
+  const GatheredRows rows(params, work);
   fill_stages(shared, cursor, work, [&](int stage, int step) {
     const int chunk = step * kStepChunks + lane_in_quad();
     UNROLL
-    for (int i = 0; i < LaneRows::kCount; i++) {
-      uint4* codes = LaneRows::codes_in(shared.weights[stage], i);
+    for (int i = 0; i < GatheredRows::kCount; i++) {
+      uint4* codes = GatheredRows::codes_in(shared.weights[stage], i);
       if constexpr (kAsync) {
-        copy_async(codes, rows.row(i).codes_of(chunk), rows.has(i, chunk));
+        copy_async(codes, rows[i].codes_of(chunk), rows.has(i, chunk));
       } else {
         u32 words[kChunkWords] = {};
         if (rows.has(i, chunk)) {
-          rows.row(i).load_codes(words, chunk);
+          rows[i].load_codes(words, chunk);
         }
         store_words<kChunkWords>(codes, words);
       }
@@ -128,12 +176,13 @@ DEVICE void gather_codes(Shared& shared, Cursor& cursor, const Params& params, c
 // Two warps take turns, each with a run of steps in flight. A barrier's parity means nothing to a warp that is two
 // laps ahead. So a run is shorter than the ring, and since teams drain their stages in any order, it either meets
 // every team or always the same ones.
-constexpr int kScalesInFlight = LaneRows::kCount > 24 ? LaneRows::kCount : 24;  // What a lane has registers for.
-constexpr int kLongestRun = smaller(kScalesInFlight / LaneRows::kCount, kStages - 1);
+constexpr int kScalesInFlight =
+    GatheredRows::kCount > 24 ? GatheredRows::kCount : 24;  // What a lane has registers for.
+constexpr int kLongestRun = smaller(kScalesInFlight / GatheredRows::kCount, kStages - 1);
 constexpr int kScaleRun = kLongestRun >= kTeams ? kLongestRun : kTeams / 2;
 
 DEVICE void gather_scales(Shared& shared, Cursor& cursor, bool& own_turn, const Params& params, const Work& work) {
-  const LaneRows rows(params, work);
+  const GatheredRows rows(params, work);
   ROLLED
   for (int first_step = work.first_step; first_step < work.end_step; first_step += kScaleRun, own_turn = !own_turn) {
     const int steps = min(kScaleRun, work.end_step - first_step);
@@ -141,14 +190,14 @@ DEVICE void gather_scales(Shared& shared, Cursor& cursor, bool& own_turn, const 
       cursor.advance(steps);
       continue;
     }
-    u32 scales[kScaleRun][LaneRows::kCount] = {};
+    u32 scales[kScaleRun][GatheredRows::kCount] = {};
     UNROLL
     for (int step = 0; step < kScaleRun; step++) {
       const int chunk = (first_step + min(step, steps - 1)) * kStepChunks + lane_in_quad();
       UNROLL
-      for (int i = 0; i < LaneRows::kCount; i++) {
+      for (int i = 0; i < GatheredRows::kCount; i++) {
         if (rows.has(i, chunk)) {
-          scales[step][i] = rows.row(i).load_scales(chunk);
+          scales[step][i] = rows[i].load_scales(chunk);
         }
       }
     }
@@ -157,8 +206,8 @@ DEVICE void gather_scales(Shared& shared, Cursor& cursor, bool& own_turn, const 
       if (step < steps) {
         shared.drained[cursor.stage].wait(cursor.parity ^ 1);
         UNROLL
-        for (int i = 0; i < LaneRows::kCount; i++) {
-          LaneRows::store_scales(shared.weights[cursor.stage], i, scales[step][i]);
+        for (int i = 0; i < GatheredRows::kCount; i++) {
+          GatheredRows::store_scales(shared.weights[cursor.stage], i, scales[step][i]);
         }
         shared.filled[cursor.stage].arrive();
         cursor.advance();
@@ -167,15 +216,36 @@ DEVICE void gather_scales(Shared& shared, Cursor& cursor, bool& own_turn, const 
   }
 }
 
+// The FP8 loop cannot start without these. The producer is stages ahead, so it brings them to L1 in time.
+DEVICE void warm_factors(const Params& params, const Work& work) {
+  const int token = lane_index() * work.tokens / kWarpSize;
+  prefetch_to_l1(params.token_factors + work.x_batch * params.output.tokens + work.first_token + token);
+  if constexpr (Weight::kTiled) {
+    const int row = Order::stored(work.first_row + lane_index() * (kRows / kWarpSize) + lane_index() % 2);
+    prefetch_to_l1(Weight::highest_scale_address(params.weight, work.batch, params.output.rows, row));
+  }
+}
+
 DEVICE void produce(Shared& shared, const TensorMap& x_map, const Params& params, const Work& first) {
   const int warp = warp_index();
   Cursor cursor;
   await_previous_kernel();
   if (warp == 0) {
-    for_each_work(params, first, [&](const Work& work) { copy_activations(shared, cursor, x_map, work); });
+    for_each_work(params, first, [&](const Work& work) {
+      if constexpr (kSame<Operand, E4m3>) {
+        warm_factors(params, work);
+      }
+      if constexpr (Blocks::kGathers) {
+        gather_activations(shared, cursor, params, work);
+      } else {
+        copy_activations(shared, cursor, x_map, work);
+      }
+    });
   } else if constexpr (Weight::kTiled) {
     if (warp < kFillers) {
       for_each_work(params, first, [&](const Work& work) { copy_panels(shared, cursor, params, work, warp == 1); });
+    } else if constexpr (Blocks::kGathers) {
+      for_each_work(params, first, [&](const Work& work) { publish_activations(shared, cursor, work); });
     }
   } else if (warp == 1) {
     for_each_work(params, first, [&](const Work& work) { gather_codes(shared, cursor, params, work); });

@@ -1,6 +1,7 @@
 // The GEMM's configuration, its arguments and its ring of stages. See gemm.cu.
 #pragma once
 #include "copies.cuh"
+#include "row_order.cuh"
 #include "row_pair.cuh"
 #include "schedule.cuh"
 #include "split_sum.cuh"
@@ -33,7 +34,8 @@ constexpr int kLineSize = kSwizzleBytes / sizeof(Operand::Storage);
 constexpr int kStepLines = kStepSize / kLineSize;
 constexpr int kStepScales = kStepChunks * Weight::Format::kChunkBlocks;
 
-using Blocks = Schedule<kRows * kSharing, kTokens, Weight::kSteps, kSplit>;
+using Order = RowOrder<GATE_ROWS, kPanelRows>;
+using Blocks = SCHEDULE<kRows * kSharing, kTokens, Weight::kSteps, kSplit>;
 using Sum = SplitSum<kTeamThreads, kTokens / kTokenGroup, 4, kSplit, kTeams>;  // By accumulator fragments.
 using Sums = float[kThreadSums];
 
@@ -42,8 +44,11 @@ constexpr int kMostTeamSteps = ceil_div(Blocks::kMostSteps, kTeams);
 struct Params {
   PackedArgs weight;
   OutputArgs output;
+  RoutingArgs routing;
   const float* token_factors;  // These two come with E4M3 activations (see stage.cu), and may be read past their ends.
   const u16* chunk_factors;
+  const u8* x;  // For a schedule that gathers.
+  i64 x_row_bytes;
   i64 works;
   i64 prefetch_steps;
 };
@@ -68,6 +73,7 @@ struct Shared {
   float4 totals[kSharedTotals > 0 ? kSharedTotals / 4 * kTeamThreads : 1];
   Barrier filled[kStages];
   Barrier drained[kStages];
+  Barrier gathered[kStages];  // See publish_activations.
   Barrier received[kTeams];
 
   DEVICE Sum& sum() {
@@ -98,7 +104,7 @@ DEVICE u32 first_work() {
 }
 
 DEVICE Work locate(const Params& params, u32 index) {
-  Work work = Blocks::locate(params.output, index);
+  Work work = Blocks::locate(params.output, params.routing, index);
   work.first_row += sharing_rank() * kRows;
   return work;
 }
@@ -114,5 +120,8 @@ DEVICE void for_each_work(const Params& params, const Work& first, Body body) {
       break;
     }
     work = locate(params, index);
+    if (Blocks::kAwaitsRouting && work.tokens == 0) {
+      break;
+    }
   }
 }

@@ -4,7 +4,7 @@
 // A team of kLanes threads splits K by chunks and owns kTeamRows rows, over which it reuses each decoded chunk of
 // the vector. A block is kTeams teams.
 #include "operands.cuh"
-#include "schedule.cuh"
+#include "output.cuh"
 
 using Weight = WEIGHT_OPERAND;
 using X = X_OPERAND;

@@ -2,14 +2,12 @@
 #pragma once
 #include "floats.cuh"
 
-enum class BiasType : i64 { Bf16, Fp16, Fp32 };
-
 struct OutputArgs {
   View out;
   View bias;
   View row_scale;
   View token_scale;
-  BiasType bias_type;
+  FloatType bias_type;
   i64 tokens;
   i64 rows;
 };
@@ -34,16 +32,13 @@ struct PendingEpilogue {
     if (args.row_scale.data) {
       scale = *args.row_scale.at<float>(batch, row);
     }
-    if (args.bias.data && args.bias_type == BiasType::Fp32) {
-      bias_bits = *args.bias.at<u32>(batch, 0, row);
-    } else if (args.bias.data) {
-      bias_bits = *args.bias.at<u16>(batch, 0, row);
+    if (args.bias.data) {
+      bias_bits = load_float_bits(args.bias.data, args.bias.offset(batch, 0, row), args.bias_type);
     }
   }
 
   DEVICE RowEpilogue resolve(const OutputArgs& args, float decoder_factor) const {
-    const float narrow_bias = args.bias_type == BiasType::Bf16 ? Bf16::unpack(bias_bits).x : Fp16::unpack(bias_bits).x;
-    return {scale * decoder_factor, args.bias_type == BiasType::Fp32 ? __uint_as_float(bias_bits) : narrow_bias};
+    return {scale * decoder_factor, float_of(bias_bits, args.bias_type)};
   }
 };
 
@@ -53,6 +48,10 @@ struct PendingEpilogue {
 template <typename Type, bool kPaired>
 struct Output {
   using Storage = typename Type::Storage;
+
+  DEVICE static int column(int row) {
+    return row;
+  }
 
   DEVICE static void store(Storage* destination, float value, bool present = true) {
     if constexpr (kSame<Type, Fp32>) {

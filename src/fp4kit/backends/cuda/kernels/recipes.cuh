@@ -46,7 +46,8 @@ DEVICE float nvfp4_tensor_scale(float largest) {
   return scale == 0.0f ? 1.0f : scale;
 }
 
-// Quotients by one divisor that get the codes of correctly rounded ones. A dividend of -0 gives +0, as the recipe wants.
+// Quotients by one divisor that get the codes of correctly rounded ones. A dividend of -0 gives +0, as the recipe
+// wants.
 template <int kCount>
 DEVICE void divide_all(float* quotients, const float* dividends, float largest, float divisor) {
   if (divisor > 0x1p-90f && divisor < 0x1p90f && largest < 0x1p30f * divisor) {

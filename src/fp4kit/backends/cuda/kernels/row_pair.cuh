@@ -1,7 +1,7 @@
 // One thread's part of a tensor-core product's output: an even weight row and the next, for any token.
 #pragma once
 #include "activations.cuh"
-#include "output.cuh"
+#include "gate.cuh"
 
 // What remains to be applied of a token's tensor scale, where there is one.
 DEVICE float token_factor(const OutputArgs& args, int batch, int token) {
@@ -16,12 +16,16 @@ struct RowPair {
   RowEpilogue odd;
 
   // The sums must have their token's factor already.
-  DEVICE void store(typename Out::Storage* to, float2 sums, bool present) const {
-    Out::store_pair(args, to, row, make_float2(even.apply(sums.x), odd.apply(sums.y)), present);
+  DEVICE float2 results(float2 sums) const {
+    return make_float2(even.apply(sums.x), odd.apply(sums.y));
+  }
+
+  DEVICE void store(typename Out::Storage* to, float2 results, bool present) const {
+    Out::store_pair(args, to, row, results, present);
   }
 };
 
-template <typename Out, typename Weight, typename Decode>
+template <typename Out, typename Weight, typename Order, typename Decode>
 struct PendingRowPair {
   int row;
   PendingEpilogue epilogues[2];
@@ -31,8 +35,8 @@ struct PendingRowPair {
     row = even_row;
     UNROLL
     for (int i = 0; i < 2; i++) {
-      epilogues[i].load(args, batch, row + i);
-      decoders[i] = {Weight::highest_scale(weight, batch, args.rows, row + i)};
+      epilogues[i].load(args, batch, Order::stored(row + i));
+      decoders[i] = {Weight::highest_scale(weight, batch, args.rows, Order::stored(row + i))};
     }
   }
 

@@ -7,6 +7,7 @@
 // A block covers kTiles tiles by kGroups token groups, and its kWarps warps take turns along K. A cluster of kSplit
 // blocks divides K further. Sums meet in shared memory at the end.
 #include "mma.cuh"
+#include "row_order.cuh"
 #include "row_pair.cuh"
 #include "schedule.cuh"
 #include "split_sum.cuh"
@@ -28,10 +29,11 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kRows = kTiles * kTileRows;
 constexpr int kTokens = kGroups * kTokenGroup;
 constexpr int kLaneRows = 2 * kTiles;
-constexpr int kLaneRowSpacing = kTileRows / 2;
 
 using Decode = Decoder<Weight::Format, Operand, Weight::kNarrow>;
-using Blocks = Schedule<kRows, kTokens, Weight::kSteps, kSplit>;
+using Order = RowOrder<GATE_ROWS, kRows>;
+using Rows = LaneRows<Weight, Order, kLaneRows>;
+using Blocks = SCHEDULE<kRows, kTokens, Weight::kSteps, kSplit>;
 
 // At the end a thread holds a pair of rows, for every kTokenLanes-th token.
 constexpr int kRowPairs = kRows / 2;
@@ -41,11 +43,12 @@ constexpr int kThreadTokens = ceil_div(kTokens, kTokenLanes);
 using Sum = SplitSum<kFinishingThreads, kThreadTokens, 2, kSplit>;
 
 constexpr int kTurns = ceil_div(Blocks::kMostSteps, kWarps);
-constexpr bool kWholeTurns = Weight::kSize % (kStepSize * kWarps * kSplit) == 0;
+constexpr bool kWholeTurns = !Blocks::kSumsSlots && Weight::kSize % (kStepSize * kWarps * kSplit) == 0;
 
 struct Params {
   PackedArgs weight;
   OutputArgs output;
+  RoutingArgs routing;
   X::Args x;
   i64 prefetch_steps;
 };
@@ -63,8 +66,7 @@ struct Step {
 };
 
 struct Lane {
-  Weight weight;
-  int rows_left;
+  Rows rows;
   int first_step;
   int end_step;
   X x[kGroups];
@@ -81,7 +83,7 @@ struct Lane {
   }
 
   DEVICE bool has_row(int r) const {
-    return kWholeBlocks || r * kLaneRowSpacing < rows_left;
+    return kWholeBlocks || rows.has(r);
   }
 
   DEVICE void prefetch(int steps) const {
@@ -90,7 +92,7 @@ struct Lane {
       UNROLL
       for (int r = 0; r < kLaneRows; r++) {
         if (Weight::has_chunk_in_step(chunk_of(turn)) && has_row(r)) {
-          weight.below(r * kLaneRowSpacing).prefetch(chunk_of(turn));
+          rows[r].prefetch(chunk_of(turn));
         }
       }
     }
@@ -106,7 +108,7 @@ struct Lane {
       UNROLL
       for (int r = 0; r < kLaneRows; r++) {
         if (has_row(r)) {
-          step.weights[r] = weight.below(r * kLaneRowSpacing).load<Reuse::Once>(chunk);
+          step.weights[r] = rows[r].load<Reuse::Once>(chunk);
         }
       }
       UNROLL
@@ -147,7 +149,8 @@ struct Lane {
       const int tile = i / 4 / kGroups;
       const int group = i / 4 % kGroups;
       const int token = group * kTokenGroup + 2 * lane_in_quad() + i % 2;
-      partial[token][quad_index() + tile * kTileRows + i % 4 / 2 * kLaneRowSpacing] = sums[tile][group][i % 4];
+      const int image_row = tile * kTileRows + i % 4 / 2 * Rows::kSpacing;
+      partial[token][Order::row_of_image(image_row) + Order::row_of_image(quad_index())] = sums[tile][group][i % 4];
     }
   }
 };
@@ -158,7 +161,8 @@ DEVICE int finishing_token(int index) {
 
 // Adds up the warps' sums, and then the cluster's. Few warps run this and nothing hides their latency, so it has no
 // branch for each token.
-DEVICE void finish(Shared& shared, const Work& work, const RowPair<Out>& rows, Out::Storage* destination) {
+DEVICE void finish(Shared& shared, const Work& work, const RowPair<Out>& rows, float slot_weight,
+                   Out::Storage* destination) {
   float sums[2 * kThreadTokens] = {};
   UNROLL
   for (int i = 0; i < kThreadTokens * kWarps; i++) {
@@ -166,6 +170,11 @@ DEVICE void finish(Shared& shared, const Work& work, const RowPair<Out>& rows, O
     const float2 part = reinterpret_cast<const float2*>(partial)[threadIdx.x % kRowPairs];
     sums[i % kThreadTokens * 2] += part.x;
     sums[i % kThreadTokens * 2 + 1] += part.y;
+  }
+  if constexpr (Blocks::kSumsSlots) {
+    const float2 results = rows.results(make_float2(sums[0], sums[1]));
+    sums[0] = work.batch == kNoExpert ? 0.0f : slot_weight * results.x;
+    sums[1] = work.batch == kNoExpert ? 0.0f : slot_weight * results.y;
   }
   if constexpr (kSplit > 1) {
     shared.sum.exchange(sums, &shared.received, work.rank, threadIdx.x);
@@ -178,7 +187,8 @@ DEVICE void finish(Shared& shared, const Work& work, const RowPair<Out>& rows, O
   }
   UNROLL
   for (int i = 0; i < kThreadTokens; i++) {
-    rows.store(destination + i * kTokenLanes * rows.args.out.row_stride, make_float2(sums[2 * i], sums[2 * i + 1]),
+    const float2 pair = make_float2(sums[2 * i], sums[2 * i + 1]);
+    rows.store(destination + i * kTokenLanes * rows.args.out.row_stride, Blocks::kSumsSlots ? pair : rows.results(pair),
                finishing_token(i) < work.tokens && Sum::owner(i) == work.rank);
   }
 }
@@ -186,27 +196,32 @@ DEVICE void finish(Shared& shared, const Work& work, const RowPair<Out>& rows, O
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(const Params params) {
   extern __shared__ Shared shared[];
   static_assert(sizeof(Shared) <= SHARED_BYTES);
-  const Work work = Blocks::locate(params.output, blockIdx.x);
+  if constexpr (Blocks::kAwaitsRouting) {
+    await_previous_kernel();
+  }
+  const Work work = Blocks::locate(params.output, params.routing, blockIdx.x);
+  if (Blocks::kAwaitsRouting && work.tokens == 0) {
+    return;
+  }
   const int rows = params.output.rows;
   const int warp = warp_index();
-  const int row = work.first_row + quad_index();
 
-  Lane lane{Weight::row(params.weight, work.batch, row), rows - row, work.first_step + warp, work.end_step};
+  Lane lane{Rows(params.weight, work.batch, work.first_row, rows), work.first_step + warp, work.end_step};
   int tokens[kGroups];
   UNROLL
   for (int group = 0; group < kGroups; group++) {
     // Spare lanes repeat the last token, which costs no traffic and no predicate.
-    tokens[group] = work.first_token + min(group * kTokenGroup + quad_index(), work.tokens - 1);
-    lane.x[group] = X::row(params.x, work.batch, tokens[group]);
+    tokens[group] = Blocks::x_row(params.routing, work, min(group * kTokenGroup + quad_index(), work.tokens - 1));
+    lane.x[group] = X::row(params.x, work.x_batch, tokens[group]);
     lane.x[group].pin();
   }
-  lane.weight.pin();
+  lane.rows.pin();
   const int result_row = work.first_row + threadIdx.x % kRowPairs * 2;
   Out::Storage* destination =
-      params.output.out.at<Out::Storage>(work.batch, work.first_token + finishing_token(0), result_row);
+      params.output.out.at<Out::Storage>(work.x_batch, work.first_token + finishing_token(0), Out::column(result_row));
   pin(destination);
 
-  if (work.first_token == 0) {
+  if (!Blocks::kAwaitsRouting && work.first_token == 0) {
     lane.prefetch(params.prefetch_steps);
   }
   if constexpr (kSplit > 1) {
@@ -215,7 +230,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
     }
     cluster_arrive();
   }
-  await_previous_kernel();
+  if constexpr (!Blocks::kAwaitsRouting) {
+    await_previous_kernel();
+  }
 
   Step steps[kDepth];
   UNROLL
@@ -226,12 +243,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
   for (int group = 0; group < kGroups; group++) {
     lane.x_scale[group] = X::kPacked ? scale_or_one(params.output.token_scale, work.batch, tokens[group]) : 1.0f;
   }
-  UNROLL
-  for (int r = 0; r < kLaneRows; r++) {
-    lane.decoders[r] = {Weight::highest_scale(params.weight, work.batch, rows, row + r * kLaneRowSpacing)};
+  PendingRowPair<Out, Weight, Order, Decode> results{result_row};
+  float slot_weight = 0.0f;
+  if (!Blocks::kSumsSlots || work.batch != kNoExpert) {
+    UNROLL
+    for (int r = 0; r < kLaneRows; r++) {
+      lane.decoders[r] = {Weight::highest_scale(params.weight, work.batch, rows, Order::stored(lane.rows.row(r)))};
+    }
+    results.load(params.output, params.weight, work.batch, result_row);
+    if constexpr (Blocks::kSumsSlots) {
+      slot_weight = params.routing.weight(tokens[0]);
+    }
   }
-  PendingRowPair<Out, Weight, Decode> results;
-  results.load(params.output, params.weight, work.batch, result_row);
 
   ROLLED
   for (int first_turn = 0; first_turn < kTurns; first_turn += kDepth) {
@@ -250,6 +273,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
     cluster_wait();
   }
   if (threadIdx.x < kFinishingThreads) {
-    finish(*shared, work, results.resolve(params.output), destination);
+    finish(*shared, work, results.resolve(params.output), slot_weight, destination);
   }
 }

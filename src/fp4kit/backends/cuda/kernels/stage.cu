@@ -4,11 +4,14 @@
 // the chunks held in registers, so x is read once unless a row is longer than the block is wide.
 #include "activations.cuh"
 #include "reduce.cuh"
+#include "routing.cuh"
 
 using X = X_OPERAND;
 using Operand = OPERAND_TYPE;
 using Nibbles = NIBBLES;
 constexpr Rounding kRounding = ROUNDING;
+constexpr bool kSorts = SORTS;      // A token here is a position of route.cu, and takes its expert's given scale.
+constexpr bool kGathers = GATHERS;  // And x is not sorted yet.
 constexpr int kThreads = THREADS;
 constexpr int kWarps = kThreads / kWarpSize;
 
@@ -18,6 +21,7 @@ struct Params {
   u8* staged;            // [batch, term, token, chunk, 32]
   float* token_factors;  // [batch, token]: the NVFP4 tensor scale found here, or see Staging<E4m3>.
   u16* chunk_factors;    // [batch, token, chunk]
+  const SlotSource* sources;
   i64 tokens;
 };
 
@@ -59,9 +63,9 @@ struct Staging {
   static constexpr int kTerms = TERMS;
 
   template <typename Source>
-  DEVICE static void run(const Params& params, const Source& x, const X::Raw& first, int batch, int token) {
+  DEVICE static void run(const Params& params, const Source& x, const X::Raw& first, float scale, int batch,
+                         int token) {
     const Chunks chunks(x, first, [](const X::Raw& raw) { return raw; });
-    float scale = scale_or_one(params.given_scale, batch, token);
     if constexpr (kRounding == Rounding::Fp8) {
       scale = fp8_scale(largest_of_token<Source>(chunks));
     } else if constexpr (kRounding == Rounding::Nvfp4) {
@@ -109,8 +113,7 @@ struct Staging<E4m3> {
   }
 
   template <typename Source>
-  DEVICE static void run(const Params& params, const Source& x, const X::Raw& first, int batch, int token) {
-    const float scale = X::kPacked ? scale_or_one(params.given_scale, batch, token) : 1.0f;
+  DEVICE static void run(const Params& params, const Source& x, const X::Raw& first, float scale, int, int) {
     const Chunks chunks(x, first, [scale](const X::Raw& raw) { return values<Source>(raw, scale); });
     u32 extremes[2] = {};  // The second is negated, so that its maximum is the least chunk's that is not zero.
     chunks.for_each([&](int, const Floats& floats) {
@@ -152,9 +155,18 @@ struct Staging<E4m3> {
 extern "C" __global__ void __launch_bounds__(kThreads) stage(const Params params) {
   const int batch = blockIdx.x / u32(params.tokens);
   const int token = blockIdx.x % u32(params.tokens);
-  const X x = X::row(params.x, batch, token);
+  X x = X::row(params.x, batch, token);
   admit_next_kernel();  // This kernel is too short to hide the product's launch otherwise.
   await_previous_kernel();
+  const SlotSource source = kSorts ? params.sources[token] : SlotSource{token, batch};
+  if (kSorts && source.expert == kNoExpert) {
+    return;
+  }
+  if constexpr (kGathers) {
+    x = X::row(params.x, 0, source.token);
+  }
   const X::Raw first = x.load(min(int(threadIdx.x), X::kChunks - 1));
-  Staging<Operand>::run(params, x, first, batch, token);
+  const bool takes_scale = X::kPacked || kRounding == Rounding::Nvfp4;
+  const float scale = takes_scale ? scale_or_one(params.given_scale, source.expert, token) : 1.0f;
+  Staging<Operand>::run(params, x, first, scale, batch, token);
 }

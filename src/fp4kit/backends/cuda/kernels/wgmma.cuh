@@ -27,6 +27,11 @@ DEVICE void wgmma(float (&sums)[kCount], const u32 (&weights)[4], u64 lines, boo
                : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(lines), "r"(u32(accumulate)));
 }
 
+// Must come between a copy_async and a wgmma that reads its bytes. The copy engine's need none.
+DEVICE void show_copies_to_wgmma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // Must come between writing a register and a wgmma that reads it.
 DEVICE void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

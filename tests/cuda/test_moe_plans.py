@@ -1,0 +1,77 @@
+"""Every kind of plan for a mixture of experts, on small ragged layers, and how the planner chooses among them."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import float16, float32
+
+from fp4kit.backends.cuda.chip import H100, chip_of
+from fp4kit.backends.cuda.moe_launches import MoELaunches
+from fp4kit.backends.cuda.moe_planner import choose_moe_plan, expected_tiles
+from support.contract import assert_same_bits
+from support.experts import SILU, Layer, checked_moe
+from support.moe_plans import MoECase, all_moe_plans, checked_moe_plan, large_problem, moe_plan_name, moe_plan_traits
+from support.plan_runs import GPU, with_few_sms
+from support.plans import AMPERE_AS_PTX, OTHER_CHIPS, covering
+
+RAGGED = Layer(hidden=416, intermediate=288, layout="tiled_tight", tensor_scale="row")
+CASES = (
+    MoECase(3, RAGGED),
+    MoECase(2, replace(RAGGED, format="nvfp4", intermediate=272, layout="plain/nvidia", gate=SILU, dtype=float16)),
+    MoECase(5, replace(RAGGED, top_k=1, layout="tiled", gate=SILU, dtype=float32, bias=None)),
+    MoECase(37, replace(RAGGED, gate=SILU, dtype=float16, layout="tiled_narrow")),
+    MoECase(23, replace(RAGGED, format="nvfp4", intermediate=48, layout="tiled", activations="nvfp4"), scaled=True),
+    MoECase(150, replace(RAGGED, format="nvfp4", intermediate=272, layout="tiled", gate=SILU)),
+    MoECase(150, replace(RAGGED, layout="plain", gate=SILU, activations="mxfp4")),
+    MoECase(300, RAGGED),
+    MoECase(300, replace(RAGGED, activations="fp8")),
+)
+PLANS = covering(all_moe_plans(CASES), moe_plan_traits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("case", "plan"), PLANS, ids=[f"{case}-{moe_plan_name(plan)}" for case, plan in PLANS])
+def test_plan(case, plan):
+    chip, call = chip_of(GPU), case.call()
+    if not chip.has_wgmma:
+        pytest.skip("these plans are Hopper's")
+    assert_same_bits(checked_moe_plan(call, plan, with_few_sms(chip)), checked_moe_plan(call, plan, chip))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [CASES[0], CASES[2], CASES[6]], ids=str)
+def test_the_ampere_build(case):
+    checked_moe_plan(case.call(), choose_moe_plan(case.problem(), AMPERE_AS_PTX), AMPERE_AS_PTX)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("experts", "tokens"), [(300, 9), (300, 500), (1500, 700), (3000, 40)])
+def test_sorting_among_many_experts(experts, tokens):
+    layer = Layer(experts, top_k=9, hidden=32, intermediate=32, layout="plain")
+    checked_moe(layer.call(tokens, GPU))
+
+
+@pytest.mark.parametrize("chip", [H100, *OTHER_CHIPS], ids=lambda chip: chip.target)
+@pytest.mark.parametrize("tokens", [1, 7, 300, 65536])
+def test_scratch_grows_with_the_slots_and_not_with_the_experts(chip, tokens):
+    def scratch(experts):
+        problem = large_problem(tokens, experts)
+        return MoELaunches(problem, choose_moe_plan(problem, chip)).scratch.end
+
+    for_each_slot = 3 * 2880 * torch.bfloat16.itemsize + 64
+    assert max(scratch(32), scratch(512)) <= 4 * tokens * for_each_slot + 2048
+
+
+def test_one_token_takes_two_launches():
+    problem = large_problem(1)
+    assert len(MoELaunches(problem, choose_moe_plan(problem, H100)).in_order(H100)) == 2
+
+
+def test_the_tiles_hold_the_worst_routing():
+    problem = large_problem(100)
+    launches = MoELaunches(problem, choose_moe_plan(problem, H100))
+    width = launches.plan.down.tokens
+    singles = problem.experts - 1
+    assert singles + -((singles - problem.slots) // width) <= launches.most_tiles
+    assert expected_tiles(problem, width) <= launches.most_tiles

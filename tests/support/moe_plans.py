@@ -1,0 +1,98 @@
+"""Sampling the CUDA back end's plans for a mixture of experts, and running one."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from fp4kit.backends.cuda.chip import H100
+from fp4kit.backends.cuda.moe import bind_moe_plan
+from fp4kit.backends.cuda.moe_planner import families
+from fp4kit.backends.cuda.plans import FP8, GemmPlan
+from fp4kit.backends.interface import MoEOperands
+from fp4kit.backends.operands import describe_moe
+from support.cases import PREPARED_SCALES, Case, moved
+from support.experts import GPT_OSS, Layer, assert_moe_contract, input_scales
+from support.makers import in_layout
+from support.plan_runs import GPU
+from support.plans import plan_name
+
+
+class MoECase(NamedTuple):
+    tokens: int
+    layer: Layer  # Its layout is an unprepared one, or one of `PREPARED_SCALES`.
+    scaled: bool = False  # Each expert has input scales.
+
+    def __str__(self):
+        return f"{self.tokens}-{self.layer}"
+
+    def call(self):
+        """On the CPU, with uneven routing: one expert is popular, one is never chosen, and some ids are no expert's."""
+        layer = self.layer
+        prepared = layer.layout in PREPARED_SCALES
+        scales = PREPARED_SCALES[layer.layout] if prepared and layer.format == "mxfp4" else None
+        call = replace(layer, layout="plain", scales=scales).call(self.tokens)
+        for name in ("gate_up", "down"):
+            call[name] = in_layout(call[name], "prepared" if prepared else layer.layout)
+        ids = call["expert_ids"]
+        ids[ids == 1] = 0
+        ids.view(-1)[1::7] = -1
+        ids.view(-1)[5::11] = layer.experts
+        return call | (input_scales((layer.experts,)) if self.scaled else {})
+
+    def problem(self):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            return _describe(self.call(), "cpu")[1]
+
+
+def _describe(call, device):
+    operands = MoEOperands(*(moved(call.get(name), device) for name in MoEOperands._fields))
+    return operands, describe_moe(operands, call["gate"], call["activations"])
+
+
+def all_moe_plans(cases, chip=H100):
+    """Every plan of each product, with some plan of the other."""
+    return [
+        (case, family.plan(rank % len(family.gate_up), rank % len(family.down)))
+        for case in cases
+        for family in families(case.problem(), chip)
+        for rank in range(max(len(family.gate_up), len(family.down)))
+    ]
+
+
+def moe_plan_traits(case, plan):
+    yield case, plan.sorts, plan.gathers, type(plan.down)
+    for name, product in (("gate_up", plan.gate_up), ("down", plan.down)):
+        role = name, plan.sorts, type(product), name == "gate_up" and case.layer.gate.interleaved
+        yield role, product.split > 1
+        if isinstance(product, GemmPlan):
+            yield role, product.gathers, product.arithmetic == FP8
+            yield role, product.teams > 1, product.sharing, product.panels > 1
+        else:
+            yield role, product.tiles, product.groups > 1
+
+
+def moe_plan_name(plan):
+    return f"sorts={plan.sorts:d}-gathers={plan.gathers:d}-{plan_name(plan.gate_up)}-{plan_name(plan.down)}"
+
+
+def checked_moe_plan(call, plan, chip):
+    operands, problem = _describe(call, GPU)
+    out = torch.full_like(call["x"], torch.nan).to(GPU)
+    bind_moe_plan(problem, plan, chip)(operands, out)
+    assert_moe_contract(out.cpu(), call)
+    return out.cpu()
+
+
+def large_problem(tokens, experts=32, top_k=4, hidden=2880, intermediate=2880, format="mxfp4", gate=GPT_OSS):
+    """A prepared layer, by default gpt-oss-20b's. It allocates nothing."""
+    problem = Layer(experts, top_k, hidden, intermediate, format, layout="plain", gate=gate).problem(tokens)
+
+    def prepared(projection):
+        case = Case(
+            1, projection.n, projection.k, format, "tiled_tight" if format == "mxfp4" else "tiled", batch=experts
+        )
+        return replace(projection, weight=case.problem().weight)
+
+    return replace(problem, gate_up=prepared(problem.gate_up), down=prepared(problem.down))

@@ -12,7 +12,7 @@ from fp4kit.backends.cuda.chip import H100, RESERVED_SHARED_BYTES, Chip
 from fp4kit.backends.cuda.device_types import scale_spread
 from fp4kit.backends.cuda.launch import CHUNK_SIZE, STEP_SIZE, WARP_SIZE
 from fp4kit.backends.cuda.plans import FP8, Arithmetic, GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
-from fp4kit.backends.cuda.products import staging_for
+from fp4kit.backends.cuda.products import PREFETCH_BYTES, staging_for
 from fp4kit.backends.interface import LinearProblem, MoEProblem, Packed
 from fp4kit.formats.layouts import ceil_div
 from fp4kit.formats.spec import NVFP4
@@ -49,23 +49,24 @@ class _Gemv:
 
 
 class _Skinny:
-    fixed = 0.276
-    sharpness = 3.09
-    decode_tile = 0.0772
-    multiply_fragment = 0.00209
-    load_group = 0.0503
-    convert_group = 0.0459
-    warp = 0.317
-    lone_warp = 4.07  # Its slowdown with no other to fill its stalls.
-    load_latency = 0.206
-    token_step = 0.0065  # Through L1.
-    crowding = 0.405  # Of a block. Placed around the previous kernel, blocks with room to spare settle unevenly.
-    staggering = 0.26  # Waves that do not run in step cost this much less than whole ones.
-    contention = 0.275  # Of the turns of the other warps on its scheduler, which a warp with one load in flight waits out.
-    ragged_latency = 0.101  # A guarded load does not stay in flight across a turn.
-    finish_fragment = 0.00575
-    finish_warp = 0.0566
-    exchange = 0.213
+    fixed = 0.683
+    sharpness = 6.55
+    decode_tile = 0.108
+    multiply_fragment = 0.0015
+    load_group = 0.0835
+    convert_group = 0.104
+    warp = 0.119
+    cold_warp = 2.45  # More, for the part of the weight that was not prefetched.
+    lone_warp = 1.5  # Its slowdown with no other to fill its stalls.
+    load_latency = 0.182
+    token_step = 0.00688  # Through L1.
+    crowding = 0.546  # Of a block. Placed around the previous kernel, blocks with room to spare settle unevenly.
+    staggering = 0.0867  # Waves that do not run in step cost this much less than whole ones.
+    contention = 0.0907  # Of the turns of the other warps on its scheduler, which a warp with one load in flight waits out.
+    ragged_latency = 0.0832  # A guarded load does not stay in flight across a turn.
+    finish_fragment = 0.00517
+    finish_warp = 0.073
+    exchange = 0.333
 
 
 class _Gemm:
@@ -177,7 +178,9 @@ def _skinny(problem: LinearProblem, plan: SkinnyPlan, chip: Chip) -> float:
     turn = plan.tiles * tile + plan.groups * (_Skinny.load_group + (_Skinny.convert_group if converts else 0))
     issuing = max(blocks_on_sm * plan.warps / _SCHEDULERS, 1) * (turns * turn + _Skinny.warp)
     lives = waves - _Skinny.staggering * max(waves - max(blocks / (chip.sms * blocks_per_sm), 1), 0)
-    slowdown = _Skinny.lone_warp + _Skinny.contention * resident * plan.warps / _SCHEDULERS / plan.depth
+    cold = max(1 - PREFETCH_BYTES / (_reading(problem) * _MEMORY_BYTES_PER_US), 0)
+    slowdown = _Skinny.lone_warp + _Skinny.cold_warp * cold
+    slowdown += _Skinny.contention * resident * plan.warps / _SCHEDULERS / plan.depth
     latency = ceil_div(turns, plan.depth) * _Skinny.load_latency
     if plan.depth > 1 and problem.k % (STEP_SIZE * plan.warps * plan.split * plan.depth):
         latency += turns * _Skinny.ragged_latency

@@ -25,7 +25,7 @@ from fp4kit.formats.layouts import ceil_div, round_up
 _WGMMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 _WGMMA_BYTES = 32
 # What memory delivers between two kernels. More is evicted, or delays the kernel that is still running.
-_PREFETCH_BYTES = 3 << 20
+PREFETCH_BYTES = 3 << 20
 # Runs of the FP8 tensor cores short enough for products that all have one sign. docs/kernels.md has the errors.
 _PROMOTION_STEPS = {"fp8": 5, "mxfp4": 4}
 
@@ -75,7 +75,7 @@ def _token_tiles(problem: LinearProblem, plan: SkinnyPlan | GemmPlan, grouping: 
 def _prefetch_steps(problem: LinearProblem, rows: int, split: int, resident_blocks: int) -> int:
     """How much of its K each block fetches into L2 before it starts."""
     rows_in_flight = min(problem.batch * problem.n * split, resident_blocks * rows)
-    return min(_PREFETCH_BYTES // (rows_in_flight * STEP_SIZE // 2), ceil_div(problem.k, STEP_SIZE))
+    return min(PREFETCH_BYTES // (rows_in_flight * STEP_SIZE // 2), ceil_div(problem.k, STEP_SIZE))
 
 
 def _gemv(problem: LinearProblem, plan: GemvPlan, fields: Fields) -> Launch:
@@ -90,7 +90,7 @@ def _gemv(problem: LinearProblem, plan: GemvPlan, fields: Fields) -> Launch:
         blocks_per_sm=plan.blocks_per_sm,
         whole_blocks=problem.n % plan.rows == 0,
     )
-    prefetching_blocks = _PREFETCH_BYTES // (plan.rows * plan.lanes * CHUNK_SIZE // 2)
+    prefetching_blocks = PREFETCH_BYTES // (plan.rows * plan.lanes * CHUNK_SIZE // 2)
     fields = (*fields, *operand_fields(problem.x), prefetching_blocks)
     return Launch(source, fields, problem.batch * ceil_div(problem.n, plan.rows), plan.threads)
 

@@ -35,7 +35,8 @@ def run(*lines, out=None):
     [
         ("v_sin_f32_e32 v2, v0", "unknown instruction"),
         ("v_add_f32_e64 v2, v0, v0 mul:2", "unknown modifier"),
-        ("v_add_u32_e64 v2, v0, v0 clamp", "unknown operand"),
+        ("v_add_u32_e64 v2, v0, v0 clamp", "unknown instruction"),
+        ("v_add_u32_e64 v2, v0, ttmp0", "unknown operand"),
         ("global_load_dword v2, v1, s[4:5] offset:1", "out-of-bounds access to global"),
         ("global_store_dword v1, v0, s[4:5] offset:-4", "out-of-bounds access to global"),
         ("ds_read_b32 v2, v1 offset:4", "out-of-bounds access to LDS"),

@@ -72,7 +72,7 @@ def test_blackwell_swaps_the_operands_for_few_tokens(arch):
 def test_only_ragged_shapes_get_bounds_checks(m, k, ragged):
     problem = mm_problem(m, 2880, k)
     constants = dict(linear_program(problem, choose_plan(problem, GFX950), GFX950).launches[0].kernel.constants)
-    assert constants["RAGGED_M"] == constants["RAGGED_K"] == ragged
+    assert constants["LOOP"].ragged_m == constants["LOOP"].ragged_k == ragged
 
 
 def test_one_binary_serves_neighbouring_token_counts():

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from fp4kit.backends.triton.conversions import dequantize, quantize
 from fp4kit.backends.triton.linear import bind_linear
+from fp4kit.backends.triton.moe import bind_moe
 from fp4kit.backends.triton.targets import refusal
 from fp4kit.formats.tensor import FP4Tensor
 
-__all__ = ["bind_linear", "dequantize", "prepare", "quantize", "refusal"]
+__all__ = ["bind_linear", "bind_moe", "dequantize", "prepare", "quantize", "refusal"]
 
 
 def prepare(tensor: FP4Tensor) -> FP4Tensor:

@@ -16,7 +16,14 @@ from fp4kit.backends.operands import ALIGNMENT
 from fp4kit.backends.triton.launch import Kernel
 from fp4kit.backends.triton.targets import Target
 
-_POINTER_TYPES = {torch.uint8: "*u8", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
+_POINTER_TYPES = {
+    torch.uint8: "*u8",
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
 _lock = threading.Lock()  # Triton's choice of cache is global.
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -20,7 +20,26 @@ _SUMMED_COLUMNS = 512
 
 
 @dataclass(frozen=True)
-class _Activations:
+class Loop:
+    """All that the loop over K is compiled with. An axis is ragged if a tile can pass its end."""
+
+    x: views.Operand
+    weight: views.Operand
+    plan: Plan
+    steps: int
+    ragged_m: bool
+    ragged_n: bool
+    ragged_k: bool
+    rounds_x: bool
+    in_hardware: bool
+
+    @property
+    def within_rows(self) -> Loop:
+        return replace(self, x=self.x.within_rows, weight=self.weight.within_rows, ragged_m=False, ragged_n=False)
+
+
+@dataclass(frozen=True)
+class Activations:
     """x as the product reads it, and the launches that bring it there."""
 
     operand: views.Operand
@@ -34,19 +53,19 @@ def _rounds_in_hardware(target: Target) -> bool:
     return target.arch == "gfx950"
 
 
-def _activations(problem: LinearProblem, plan: Plan, target: Target) -> _Activations:
+def stage_activations(problem: LinearProblem, plan: Plan, target: Target) -> Activations:
     x, shape = problem.x, (problem.batch, problem.m, problem.k)
     as_given = views.operand(x, problem.m, problem.k)
     if isinstance(x, Packed):
         codes, scales = (Pointer(name, torch.uint8, x.aligned) for name in ("x", "x_scales"))
-        return _Activations(as_given, codes, scales, row_scales("token_scale", shape, x.tensor_scale_strides))
+        return Activations(as_given, codes, scales, row_scales("token_scale", shape, x.tensor_scale_strides))
     source = Floats(Pointer("x", x.dtype, x.aligned), shape, x.strides)
     if problem.activations is None or not plan.staged:
-        return _Activations(as_given, source.pointer)
+        return Activations(as_given, source.pointer)
     if problem.activations == "fp8":
         rounded = Buffer("rounded", torch.bfloat16, shape)
         operand = views.Operand(views.contiguous(problem.k))
-        return _Activations(operand, rounded.pointer, staging=fp8_program(source, rounded))
+        return Activations(operand, rounded.pointer, staging=fp8_program(source, rounded))
 
     format, staging = FORMATS[problem.activations], Program()
     token_scale = row_scales("token_scale", shape, problem.input_scale_strides)
@@ -55,10 +74,10 @@ def _activations(problem: LinearProblem, plan: Plan, target: Target) -> _Activat
         staging, token_scale = row_maxima_program(source, found, as_scale=True), Floats.of(found)
     rounding = rounding_program(source, format, format.recipes[0], token_scale, in_hardware=_rounds_in_hardware(target))
     codes, scales = (buffer.pointer for buffer in rounding.buffers)
-    return _Activations(views.contiguous_packed(format, problem.k), codes, scales, token_scale, staging + rounding)
+    return Activations(views.contiguous_packed(format, problem.k), codes, scales, token_scale, staging + rounding)
 
 
-def _output(problem: LinearProblem, token_scale: Floats | None) -> tuple[views.Output, tuple[Pointer | None, ...]]:
+def output_of(problem: LinearProblem, token_scale: Floats | None) -> tuple[views.Output, tuple[Pointer | None, ...]]:
     per_weight_row = (problem.batch, problem.n, 1)
     weight_scale, bias = row_scales("weight_scale", per_weight_row, problem.weight.tensor_scale_strides), None
     if problem.bias:
@@ -76,34 +95,41 @@ def _output(problem: LinearProblem, token_scale: Floats | None) -> tuple[views.O
     )
 
 
-def _product_launch(
-    problem: LinearProblem,
-    plan: Plan,
-    target: Target,
-    x: _Activations,
-    output: views.Output,
-    output_pointers: tuple[Pointer | None, ...],
-) -> Launch:
-    values = constants(
+def loop_of(
+    problem: LinearProblem, plan: Plan, target: Target, x: Activations
+) -> tuple[Loop, tuple[Pointer | None, ...]]:
+    loop = Loop(
         x=x.operand,
         weight=views.operand(problem.weight, problem.n, problem.k),
-        output=output,
         plan=plan,
         steps=plan.steps(problem.k),
         ragged_m=problem.m % plan.tile_m != 0,
+        ragged_n=problem.n % plan.tile_n != 0,
         ragged_k=problem.k % (plan.split * plan.tile_k) != 0,
         rounds_x=problem.activations is not None and not plan.staged,
         in_hardware=_rounds_in_hardware(target),
     )
     weight = (Pointer(name, torch.uint8, problem.weight.aligned) for name in ("codes", "scales"))
-    pointers = (x.values, x.scales, *weight, *output_pointers)
-    kernel = Kernel(product, pointers, values, plan.warps, plan.stages, plan.mfma_size)
+    return loop, (x.values, x.scales, *weight)
+
+
+def _product_launch(
+    problem: LinearProblem,
+    plan: Plan,
+    target: Target,
+    x: Activations,
+    output: views.Output,
+    output_pointers: tuple[Pointer | None, ...],
+) -> Launch:
+    loop, pointers = loop_of(problem, plan, target, x)
+    values = constants(loop=loop, output=output)
+    kernel = Kernel(product, (*pointers, *output_pointers), values, plan.warps, plan.stages, plan.mfma_size)
     return Launch(kernel, plan.workgroups(problem), problem.m)
 
 
 def linear_program(problem: LinearProblem, plan: Plan, target: Target) -> Program:
-    x = _activations(problem, plan, target)
-    output, pointers = _output(problem, x.token_scale)
+    x = stage_activations(problem, plan, target)
+    output, pointers = output_of(problem, x.token_scale)
     if plan.split == 1:
         return x.staging + Program((_product_launch(problem, plan, target, x, output, pointers),))
 

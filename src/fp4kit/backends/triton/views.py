@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fp4kit.backends.interface import Dense, Packed, Strides
 from fp4kit.formats.layouts import TILED_CODES, Digit, Digits, Layout
@@ -28,6 +28,11 @@ class View:
         extents = (self.row_digits, MOST_TILE_ROWS), (self.column_digits, self.width + MOST_TILE_COLUMNS)
         return sum((d.radix or size // d.divisor + 1) * d.stride for digits, size in extents for d in digits) >= 2**29
 
+    @property
+    def within_rows(self) -> View:
+        """The view from a column of pointers, one to the start of each of a tile's rows, wherever those lie."""
+        return View(self.width, 0, (), self.column_digits)
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -38,6 +43,10 @@ class Operand:
     block: int = 0
     is_tiled: bool = False  # The codes of each 16 bytes are in the prepared order.
 
+    @property
+    def within_rows(self) -> Operand:
+        return replace(self, values=self.values.within_rows, scales=self.scales and self.scales.within_rows)
+
 
 @dataclass(frozen=True)
 class Output:
@@ -47,6 +56,11 @@ class Output:
     token_scale: View | None = None
     weight_scale: View | None = None
     bias: View | None = None
+
+    @property
+    def within_rows(self) -> Output:
+        applied = (self.token_scale, self.weight_scale, self.bias)
+        return Output(self.out.within_rows, *(view and view.within_rows for view in applied))
 
 
 def strided(strides: Strides, rows: int, width: int) -> View:

@@ -9,9 +9,9 @@ import importlib.util
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +19,8 @@ from fp4kit import FP4Tensor
 from fp4kit.bench.measure import each_row_within, measure, progress
 from fp4kit.bench.results import Timing
 from fp4kit.bench.timing import cold_copies, synchronize
+
+T = TypeVar("T")
 
 # Only wide enough to tell a product from garbage: Humming makes no promise like our contract.
 BOUND = 0.03
@@ -31,6 +33,49 @@ PAD_K = 128
 
 def available(device: torch.device) -> bool:
     return device.type == "cuda" and importlib.util.find_spec("humming") is not None
+
+
+def repack(weight: FP4Tensor, dtype: torch.dtype, *, bias: torch.Tensor | None = None, fp8: bool = False) -> Any:
+    """A `HummingLayer` of a matrix or a stack of experts, with at most one tensor scale for each matrix."""
+    from humming.layer import HummingLayer
+
+    *experts, n, k = weight.shape
+    codes, scales = weight.to_packed()
+    tensors = {"weight": codes, "weight_scale": scales}
+    if weight.format == "nvfp4":
+        tensor_scale = torch.ones(1) if weight.tensor_scale is None else weight.tensor_scale
+        tensors["weight_scale"] = scales.view(torch.float8_e4m3fn)
+        tensors["weight_scale_2"] = tensor_scale.flatten().expand(experts or [1])
+    if bias is not None:
+        tensors["bias"] = bias
+    with torch.device(weight.device):  # Its empty parameters would otherwise be made on the host, and copied.
+        layer = HummingLayer(
+            shape_n=n,
+            shape_k=k,
+            weight_config=dict(WEIGHT_CONFIGS[weight.format]),
+            input_config={"dtype": "float8e4m3"} if fp8 else None,
+            pad_n_to_multiple=PAD_N,
+            pad_k_to_multiple=PAD_K,
+            num_experts=experts[0] if experts else None,
+            has_bias=bias is not None,
+            torch_dtype=dtype,
+        )
+    layer.load_from_tensors(tensors)
+    layer.transform()
+    return layer
+
+
+def forward(layer: Any, x: torch.Tensor, **arguments: object) -> torch.Tensor:
+    """What `HummingLayer.forward` calls. The arguments include any copy of the layer's parameters."""
+    from humming.forward import humming_forward
+
+    result: torch.Tensor = humming_forward(layer.humming_config, inputs=x, locks=layer.locks, **arguments)
+    return result
+
+
+def fastest(timings: Iterable[Timing]) -> Timing:
+    """A wrong or failed one only if there is no other."""
+    return min(timings, key=lambda timing: (timing.problem is not None, timing.us or 0.0))
 
 
 @dataclass(frozen=True)
@@ -52,8 +97,7 @@ class Humming:
     def time(self, x: torch.Tensor, expected: torch.Tensor) -> Timing:
         """The better of its default and its PDL setting. `expected` is the product with unrounded activations."""
         check = each_row_within(expected, FP8_BOUND if self.fp8 else BOUND)
-        timings = [measure(functools.partial(self._calls, x, pdl), x.device, check) for pdl in (False, True)]
-        return min(timings, key=lambda timing: (timing.problem is not None, timing.us or 0.0))
+        return fastest(measure(functools.partial(self._calls, x, pdl), x.device, check) for pdl in (False, True))
 
     def release(self) -> None:
         """Frees the copies that keep the weight cold."""
@@ -67,7 +111,12 @@ class Humming:
         tuning = next(tuning for above, up_to, tuning in ranges if above < m <= up_to)
         return Setting(json.dumps({**tuning, "use_pdl": True} if pdl else tuning), pdl and self.fp8)
 
-    def run_once(self, m: int, setting: Setting) -> None:
+    def kernels(self, sizes: Iterable[int]) -> list[Callable[[], None]]:
+        """A function that compiles it, for each distinct kernel that these numbers of rows need."""
+        settings = {self.setting(m, pdl): m for m in sizes for pdl in (False, True)}
+        return [functools.partial(self._run_once, m, setting) for setting, m in settings.items()]
+
+    def _run_once(self, m: int, setting: Setting) -> None:
         x = torch.zeros(m, self.weight.shape[1], dtype=self.dtype, device=self.weight.device)
         self._bind(x, setting, dict(self._repacked().named_parameters()))()
 
@@ -80,72 +129,40 @@ class Humming:
         return [self._bind(x, setting, tensors) for tensors in self._copies]
 
     def _bind(self, x: torch.Tensor, setting: Setting, tensors: dict[str, torch.Tensor]) -> Callable[[], torch.Tensor]:
-        """What `HummingLayer.forward` calls, with any copy of the layer's tensors."""
-        from humming.forward import humming_forward
-
-        layer = self._repacked()
-        return functools.partial(
-            humming_forward,
-            layer.humming_config,
-            inputs=x,
-            locks=layer.locks,
-            tuning_config=setting.tuning,
-            use_pdl=setting.input_pdl or None,
-            **tensors,
-        )
+        options = {"tuning_config": setting.tuning, "use_pdl": setting.input_pdl or None}
+        return functools.partial(forward, self._repacked(), x, **options, **tensors)
 
     def _repacked(self) -> Any:
-        if self._layer is not None:
-            return self._layer
-        from humming.layer import HummingLayer
-
-        codes, scales = self.weight.to_packed()
-        tensors = {"weight": codes, "weight_scale": scales}
-        if self.weight.format == "nvfp4":
-            tensor_scale = self.weight.tensor_scale
-            tensors["weight_scale"] = scales.view(torch.float8_e4m3fn)
-            tensors["weight_scale_2"] = torch.ones(1) if tensor_scale is None else tensor_scale.reshape(1)
-        layer = HummingLayer(
-            shape_n=self.weight.shape[0],
-            shape_k=self.weight.shape[1],
-            weight_config=dict(WEIGHT_CONFIGS[self.weight.format]),
-            input_config={"dtype": "float8e4m3"} if self.fp8 else None,
-            pad_n_to_multiple=PAD_N,
-            pad_k_to_multiple=PAD_K,
-            torch_dtype=self.dtype,
-        ).to(self.weight.device)
-        layer.load_from_tensors(tensors)
-        layer.transform()
-        self._layer = layer
-        return layer
+        if self._layer is None:
+            self._layer = repack(self.weight, self.dtype, fp8=self.fp8)
+        return self._layer
 
 
 def precompile(uses: Sequence[tuple[Humming, Iterable[int]]]) -> None:
-    """Compiles each peer's kernels for its numbers of rows, on all cores, before anything is timed.
+    """Compiles each peer's kernels for its numbers of rows."""
+    if uses:
+        compile_kernels([functools.partial(peer.kernels, sizes) for peer, sizes in uses], uses[0][0].weight.device)
+
+
+def compile_kernels(planners: Sequence[Callable[[], Sequence[Callable[[], None]]]], device: torch.device) -> None:
+    """Runs the planners, and then the functions that they return, on all cores before anything is timed.
 
     A kernel takes seconds. Threads are enough, because Humming hands each to a compiler process. Failures are
     ignored here: the same call fails again when it is timed, and is reported then.
     """
-    if not uses:
-        return
     progress.info("Compiling Humming's kernels")
-    device = uses[0][0].weight.device
-    with contextlib.suppress(Exception):
-        # It loads its native modules on first use, which is not safe from several threads.
-        importlib.import_module("humming.ops").get_stream_k_locks_numel(device)
 
-    def kernels_of(peer: Humming, sizes: Iterable[int]) -> dict[Setting, int]:
+    def quietly(work: Callable[[], T]) -> T | None:
         with contextlib.suppress(Exception), torch.cuda.device(device):
-            return {peer.setting(m, pdl): m for m in sizes for pdl in (False, True)}
-        return {}
+            return work()
+        return None
 
-    def compile_one(peer: Humming, m: int, setting: Setting) -> None:
-        with contextlib.suppress(Exception), torch.cuda.device(device):
-            peer.run_once(m, setting)
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        planned = [(peer, pool.submit(kernels_of, peer, sizes)) for peer, sizes in uses]
-        for peer, kernels in planned:
-            for setting, m in kernels.result().items():
-                pool.submit(compile_one, peer, m, setting)
-    synchronize(device)
+    # It loads its native modules on first use, which is not safe from several threads.
+    quietly(lambda: importlib.import_module("humming.ops").get_stream_k_locks_numel(device))
+    quietly(lambda: importlib.import_module("humming.ops.utils").init_humming_launcher())
+    # `os.cpu_count` would count cores that a container may not use.
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for planned in as_completed([pool.submit(quietly, planner) for planner in planners]):
+            for compile_one in planned.result() or ():
+                pool.submit(quietly, compile_one)
+    quietly(lambda: synchronize(device))

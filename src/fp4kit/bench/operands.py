@@ -19,9 +19,9 @@ MAX_CPU_MULTIPLIES = 10**12
 class Operands:
     """A source of random tensors that gives the same ones on every run, and leaves torch's global seed alone."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, seed: int = 0) -> None:
         self.device = device
-        self._generator = torch.Generator(device).manual_seed(0)
+        self._generator = torch.Generator(device).manual_seed(seed)
 
     def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16, std: float = 1.0) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device).normal_(std=std, generator=self._generator)
@@ -37,13 +37,19 @@ def cold_weights(weight: FP4Tensor) -> list[FP4Tensor]:
 
 def size_refusal(m: int, n: int, k: int, device: torch.device) -> str | None:
     """Why a product is too large to benchmark on `device`, or None if it is not."""
+    nbytes = BYTES_PER_WEIGHT * n * k + BYTES_PER_ACTIVATION * m * (n + k)
+    return work_refusal(f"M={m} N={n} K={k}", nbytes, ("M*N*K", m * n * k), device)
+
+
+def work_refusal(label: str, nbytes: int, multiplies: tuple[str, int], device: torch.device) -> str | None:
+    """Likewise for any work. `multiplies` is the formula that counts them, and its value."""
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    needed = BYTES_PER_WEIGHT * n * k + BYTES_PER_ACTIVATION * m * (n + k)
-    if needed > memory:
-        return f"M={m} N={n} K={k} needs about {needed >> 30} GiB, and this device has {memory >> 30} GiB"
-    if device.type != "cuda" and m * n * k > MAX_CPU_MULTIPLIES:
-        return f"M={m} N={n} K={k} takes too long without a GPU: keep M*N*K within {MAX_CPU_MULTIPLIES:.0e}"
+    if nbytes > memory:
+        return f"{label} needs about {nbytes >> 30} GiB, and this device has {memory >> 30} GiB"
+    formula, count = multiplies
+    if device.type != "cuda" and count > MAX_CPU_MULTIPLIES:
+        return f"{label} takes too long without a GPU: keep {formula} within {MAX_CPU_MULTIPLIES:.0e}"
     return None

@@ -49,6 +49,20 @@ def plot_speedups(comparisons: Sequence[Comparison], dense: str, device_name: st
     _finish(figure, f"Linear layers on {device_name}\ngeometric mean over the shapes (higher is better)", path)
 
 
+def plot_expert_times(comparisons: Sequence[Comparison], columns: int, device_name: str, path: Path) -> None:
+    """A row of panels for each layer, with a line of time against tokens for each contender."""
+    rows = len(comparisons) // columns
+    figure = Figure(figsize=(max(8, 5 * columns), 0.8 + 3.6 * rows), layout="constrained")
+    panels = figure.subplots(rows, columns, squeeze=False, sharey="row")
+    for axes, comparison in zip(panels.flat, comparisons, strict=True):
+        times = {case.shape["tokens"]: case.times() for case in comparison.cases}
+        for name in CONTENDERS:
+            _draw_line(axes, name, {tokens: each[name] for tokens, each in times.items() if name in each}, "{:.0f}")
+        _set_token_axis(axes, list(times))
+        axes.set(title=f"{comparison.name}\n{comparison.title}", xlabel="tokens", ylabel="µs", yscale="log")
+    _finish(figure, f"Mixtures of experts on {device_name} (lower is better)", path)
+
+
 def _draw_bars(axes: Axes, comparison: Comparison) -> None:
     groups = [(", ".join(map(str, case.shape.values())), case.times()) for case in comparison.cases]
     if len(groups) > 1:
@@ -72,17 +86,27 @@ def _draw_lines(axes: Axes, comparison: Comparison, dense: str) -> None:
     axes.axhline(1, color=COLOURS[dense], linestyle="--", linewidth=1, label=dense)
     for name in CONTENDERS:
         points = {m: times[dense] / times[name] for m, times in means.items() if name in times and dense in times}
-        if not points or name in (FLOOR, dense):
-            continue
-        width, layer = (2.5, 3) if name == OURS else (1.5, 2)
-        axes.plot(*zip(*points.items(), strict=True), "o-", color=COLOURS[name], lw=width, zorder=layer, label=name)
-        if name == OURS:
-            for point in points.items():
-                axes.annotate(f"{point[1]:.2f}", point, xytext=(0, 6), textcoords="offset points", color=COLOURS[OURS])
-    axes.set_xscale("log", base=2)
-    axes.set_xticks(list(means), [str(m) for m in means])
-    axes.minorticks_off()
+        if name not in (FLOOR, dense):
+            _draw_line(axes, name, points, "{:.2f}")
+    _set_token_axis(axes, list(means))
     axes.set(title=comparison.title, xlabel="M (tokens)")
+
+
+def _draw_line(axes: Axes, name: str, points: dict[int, float], label_format: str) -> None:
+    if not points:
+        return
+    width, layer = (2.5, 3) if name == OURS else (1.5, 2)
+    axes.plot(*zip(*points.items(), strict=True), "o-", color=COLOURS[name], lw=width, zorder=layer, label=name)
+    if name == OURS:
+        for point in points.items():
+            label = label_format.format(point[1])
+            axes.annotate(label, point, xytext=(0, 6), textcoords="offset points", color=COLOURS[OURS])
+
+
+def _set_token_axis(axes: Axes, counts: Sequence[int]) -> None:
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(counts, [str(count) for count in counts])
+    axes.minorticks_off()
     axes.margins(x=0.1, y=0.15)
 
 

@@ -116,13 +116,18 @@ def test_65536_tokens(release_gpu_memory):
     assert_moe_contract(result[rows], call | {name: call[name][rows] for name in ("x", "expert_ids", "expert_weights")})
 
 
-@pytest.mark.gpu
-def test_scratch_memory_follows_the_slots_and_not_the_experts():
-    layer, tokens = Layer(experts=260, top_k=8, hidden=64, intermediate=32), 16384
-    call = layer.call(tokens, GPU)
+def _peak_bytes_for_each_slot(experts):
+    call = Layer(experts=experts, top_k=8, hidden=64, intermediate=32).call(32768, GPU)
     fp4kit.moe(**call)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     fp4kit.moe(**call)
-    float32_rows_of_every_slot = 4 * tokens * layer.top_k * (2 * layer.hidden + 3 * layer.intermediate)
-    assert torch.cuda.max_memory_allocated() - before < float32_rows_of_every_slot
+    return (torch.cuda.max_memory_allocated() - before) / call["expert_ids"].numel()
+
+
+@pytest.mark.gpu
+def test_scratch_memory_follows_the_slots_and_not_the_experts():
+    """The limits leave room for padding each expert's slots, and each row, to a tile."""
+    with_few_experts = _peak_bytes_for_each_slot(8)
+    assert with_few_experts <= 2048
+    assert _peak_bytes_for_each_slot(260) <= 1.3 * with_few_experts

@@ -15,7 +15,7 @@ PACKAGE = Path(fp4kit.__file__).parent
 LAYERS = [{"formats"}, {"backends"}, {"ops"}, {"nn", "tasks"}, {"models"}, {"bench"}, {"cli"}, {"__main__"}]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 # The package's own `__init__` gathers the public names, so using one means importing from that height.
-PUBLIC_HEIGHT = HEIGHT["tasks"] + 0.5
+PUBLIC_HEIGHT = HEIGHT["models"] + 0.5
 SHARED_BY_BACK_ENDS = {"interface", "operands"}
 SOURCES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 
@@ -45,7 +45,10 @@ def test_imports_point_down(source):
 
 
 def test_public_names():
-    assert sorted(fp4kit.__all__) == ["FP4Tensor", "__version__", "linear", "quantize", "tasks"]
+    operations = {"FP4Tensor", "linear", "quantize", "tasks"}
+    models = {"load", "nn", "quantize_model", "save", "shard"}
+    assert set(fp4kit.__all__) == {"__version__", *operations, *models}
+    assert fp4kit.nn.__all__ == ["Linear"]
     assert fp4kit.tasks.__all__ == ["mxfp4_mm", "nvfp4_gemv"]
 
 
@@ -55,7 +58,8 @@ import sys, torch
 before = set(sys.modules)
 import fp4kit
 fp4kit.linear(torch.ones(32), fp4kit.quantize(torch.ones(2, 32), "nvfp4").prepare())
-heavy = ("cuda", "triton", "typer", "rich", "matplotlib", "safetensors", "transformers", "torch._dynamo")
+fp4kit.quantize_model(torch.nn.Sequential(torch.nn.Linear(32, 2)))
+heavy = ("cuda", "triton", "typer", "rich", "matplotlib", "safetensors", "transformers", "huggingface", "torch._dynamo")
 print([name for name in set(sys.modules) - before if name.startswith((*heavy, "fp4kit.backends.cuda"))])
 print(torch.cuda.is_initialized())
 """

@@ -1,0 +1,49 @@
+"""transformers calls some tensors otherwise than the files of their architecture do. Its own tables translate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+
+def _transforms(model: Any, *, legacy: bool) -> tuple[list[Any], list[Any]]:
+    """Those that only rename a tensor, and those that also join or split it."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    transforms = get_model_conversion_mapping(model, add_legacy=legacy)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    return renamings, [each for each in transforms if not isinstance(each, WeightRenaming)]
+
+
+def needs_conversion(model: Any, stored: Iterable[str]) -> str | None:
+    """A stored tensor that transformers would join with others or split, if there is one."""
+    from transformers.core_model_loading import rename_source_key
+
+    transforms = _transforms(model, legacy=False)
+    return next((name for name in stored if rename_source_key(name, *transforms)[1] is not None), None)
+
+
+def names_in_files(model: Any, stored: Iterable[str]) -> dict[str, str]:
+    """For each key of the model's state dict that is among `stored`, its name there."""
+    from transformers.core_model_loading import rename_source_key
+
+    keys, (renamings, _) = model.state_dict(), _transforms(model, legacy=True)
+    names = {}
+    for name in stored:
+        key = name if name in keys else rename_source_key(name, renamings, [], model.base_model_prefix, keys)[0]
+        if key in keys:
+            names[key] = name
+    return names
+
+
+def names_to_write(model: Any) -> dict[str, str]:
+    """For each key of the model's state dict, the name under which other engines look for it."""
+    from transformers.core_model_loading import PrefixChange, rename_source_key
+
+    renamings, _ = _transforms(model, legacy=False)
+    # A prefix change lets a model read a larger model's files. It is no convention of its own.
+    undoing = [each.reverse_transform() for each in reversed(renamings) if not isinstance(each, PrefixChange)]
+    written = {key: rename_source_key(key, undoing, [], reverse=True)[0] for key in model.state_dict()}
+    read_back = names_in_files(model, written.values())
+    return {key: name if read_back.get(key) == name else key for key, name in written.items()}

@@ -1,0 +1,112 @@
+"""`shard`: tensor parallelism, by the plan that transformers keeps for each architecture."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fp4kit.formats.spec import FORMATS
+from fp4kit.models.layers import fuse_siblings, is_plain_linear, sibling_groups
+from fp4kit.models.parallel_layers import SplitInputs, SplitOutputs
+from fp4kit.models.quantize import Model
+from fp4kit.models.skeleton import put
+from fp4kit.nn.linear import Linear
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+# Within one parent, the outputs of the first style feed the inputs of the second, so they must be split alike.
+_OUTPUTS, _INPUTS = "colwise", "rowwise"
+# These take and give whole tensors, so each is split by itself.
+_GATHERED_OUTPUTS, _SLICED_INPUTS = "colwise_gather_output", "rowwise_split_input"
+_STYLES = (_OUTPUTS, _INPUTS, _GATHERED_OUTPUTS, _SLICED_INPUTS)
+
+
+def shard(model: Model, device_mesh: DeviceMesh) -> Model:
+    """Keeps this rank's share of each linear layer, in place, and moves the model to the mesh's device.
+
+    Every rank calls this with the same model, and later the model with the same input. Attention is split between
+    heads and everything else between blocks, so no weight changes. Shares need not be equal.
+
+    Args:
+        model: a transformers model, best on the CPU, so that no GPU ever holds all of it.
+        device_mesh: of one dimension.
+    """
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if not isinstance(device_mesh, DeviceMesh):
+        raise TypeError(f"device_mesh is a {type(device_mesh).__name__}; expected a torch.distributed DeviceMesh")
+    if device_mesh.ndim != 1:
+        raise ValueError(f"device_mesh has {device_mesh.ndim} dimensions; expected one, such as mesh['tp']")
+    ranks, rank, group = device_mesh.size(), device_mesh.get_local_rank(), device_mesh.get_group()
+    styles = _styles(model)
+    pieces = {name: _pieces(model, name, styles) for name in styles}
+    for name, count in pieces.items():
+        if count < ranks:
+            raise ValueError(
+                f"{name} has {count} whole heads or blocks to share out; expected one for each of {ranks} ranks"
+            )
+
+    device = torch.empty(0, device=device_mesh.device_type).device
+    for names in sibling_groups(styles) if ranks > 1 else ():
+        shares = {}
+        for name in names:
+            whole: Any = model.get_submodule(name)
+            splits_outputs = styles[name] in (_OUTPUTS, _GATHERED_OUTPUTS)
+            width = (whole.out_features if splits_outputs else whole.in_features) // pieces[name]
+            features = slice(pieces[name] * rank // ranks * width, pieces[name] * (rank + 1) // ranks * width)
+            layer: SplitOutputs | SplitInputs
+            if splits_outputs:
+                layer = SplitOutputs(whole, features, group, gathers=styles[name] == _GATHERED_OUTPUTS)
+            else:
+                layer = SplitInputs(whole, features, group, slices=styles[name] == _SLICED_INPUTS)
+            put(model, name, layer.to(device).train(whole.training))
+            shares[name] = layer.share
+        fuse_siblings(model, shares)
+    return model.to(device)
+
+
+def _styles(model: Any) -> dict[str, str]:
+    """How each layer is split. All else stays whole on every rank, as does the output head."""
+    if not hasattr(model, "tp_plan"):
+        raise TypeError(f"model is a {type(model).__name__}; expected a transformers model")
+    if any(isinstance(module, (SplitInputs, SplitOutputs)) for module in model.modules()):
+        raise ValueError("model is sharded already")
+    plan, head, styles = model.tp_plan or {}, model.get_output_embeddings(), {}
+    for name, part in (*model.named_modules(), *model.named_parameters()):
+        style = plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name)) or plan.get(name)
+        if style in _STYLES and part is not head:
+            if not (isinstance(part, Linear) or is_plain_linear(part)):
+                raise ValueError(f"{name} is a {type(part).__name__}; expected a linear layer, as only those are split")
+            styles[name] = style
+    if not styles:
+        raise ValueError(f"model is a {type(model).__name__}, for which transformers has no tensor-parallel plan")
+    return styles
+
+
+def _column_multiple(layer: torch.nn.Module) -> int:
+    if not isinstance(layer, Linear):
+        return 1
+    return max(FORMATS[name].block for name in (layer._format, layer.activations) if name in FORMATS)
+
+
+def _pieces(model: Any, name: str, styles: dict[str, str]) -> int:
+    """The most equal pieces that a layer can be cut into, with those that it feeds or is fed by."""
+    layer, parent_name = model.get_submodule(name), name.rpartition(".")[0]
+    if styles[name] == _GATHERED_OUTPUTS:
+        return int(layer.out_features)
+    if styles[name] == _SLICED_INPUTS:
+        return int(layer.in_features // _column_multiple(layer))
+    parent = model.get_submodule(parent_name)
+    children = [(styles.get(f"{parent_name}.{own}"), child) for own, child in parent.named_children()]
+    outputs = [child.out_features for style, child in children if style == _OUTPUTS]
+    blocks = [child.in_features // _column_multiple(child) for style, child in children if style == _INPUTS]
+    if not outputs or not blocks:
+        raise ValueError(f"{name} is {styles[name]}, and {parent_name} has no layer that is split the other way")
+    head_size = getattr(parent, "head_dim", None)
+    if isinstance(head_size, int) and not any(size % head_size for size in outputs):
+        return math.gcd(*blocks, *(size // head_size for size in outputs))
+    return math.gcd(*blocks, *outputs, getattr(parent, "num_heads", 0))

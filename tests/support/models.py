@@ -1,0 +1,90 @@
+"""Tiny transformers models, and editing their checkpoints as a broken download or a careless hand would."""
+
+import contextlib
+import copy
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import fp4kit
+
+VOCABULARY = 64
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+TOKENS = torch.randint(1, VOCABULARY, (2, 9), generator=torch.Generator().manual_seed(0))
+Q_PROJ = "model.layers.0.self_attn.q_proj"
+
+
+def tiny_model(model_type="llama", dtype=torch.float32, **changes):
+    config = transformers.AutoConfig.for_model(model_type, **(SIZES | changes))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.1)  # They start as zeros, which would hide a lost or doubled one.
+    return model
+
+
+def packed_model(model_type="llama", format="nvfp4", **changes):
+    return fp4kit.quantize_model(tiny_model(model_type, **changes), format)
+
+
+def tiny_tokenizer():
+    """The words are w1 to w63."""
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "w1 {{ messages[0].content }}{% if add_generation_prompt %} w2{% endif %}"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+
+
+def packed_layers(model):
+    return {name: module for name, module in model.named_modules() if isinstance(module, fp4kit.nn.Linear)}
+
+
+def with_values_of(packed, dense):
+    """A copy of `dense` whose weights are the decoded ones of `packed`."""
+    twin = copy.deepcopy(dense)
+    for name, layer in packed_layers(packed).items():
+        twin.get_submodule(name).weight.data.copy_(layer.weight.dequantize())
+    return twin
+
+
+@torch.no_grad()
+def logits_of(model, tokens=TOKENS):
+    return model(tokens.to(model.device)).logits.float().cpu()
+
+
+def assert_same_logits(model, other, tolerance=1e-4):
+    torch.testing.assert_close(logits_of(model), logits_of(other), rtol=0, atol=tolerance)
+
+
+def files_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@contextlib.contextmanager
+def editing_json(path):
+    values = json.loads(path.read_text())
+    yield values
+    path.write_text(json.dumps(values))
+
+
+@contextlib.contextmanager
+def editing_tensors(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    yield tensors
+    save_file(tensors, folder / "model.safetensors")

@@ -9,7 +9,19 @@ from typing import Any
 import torch
 import typer
 
-from fp4kit.cli import bench, bench_layers, bench_overheads, compile, export, info
+from fp4kit.cli import (
+    bench,
+    bench_decode,
+    bench_layers,
+    bench_overheads,
+    compile,
+    eval,
+    export,
+    generate,
+    info,
+    inspect,
+    quantize,
+)
 from fp4kit.cli.output import CommandError
 
 # Typer exports no name for the base of its parsing errors, which is click's or its own, by version.
@@ -22,6 +34,7 @@ bench_app = typer.Typer()
 bench_app.callback(invoke_without_command=True)(bench.bench)
 bench_app.command("layers")(bench_layers.layers)
 bench_app.command("overheads")(bench_overheads.overheads)
+bench_app.command("decode")(bench_decode.decode)
 
 app = typer.Typer(
     help="MXFP4 and NVFP4 quantization and matrix products for PyTorch.",
@@ -29,6 +42,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("info")(info.info)
+app.command("quantize")(quantize.quantize)
+app.command("inspect")(inspect.inspect)
+app.command("generate")(generate.generate)
+app.command("eval")(eval.evaluate)
 app.add_typer(bench_app, name="bench")
 app.command("compile")(compile.compile_kernels)
 app.command("export")(export.export)
@@ -44,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except CommandError as error:
         return _fail(str(error), 1)
     except torch.OutOfMemoryError:
-        return _fail("the GPU ran out of memory: free some, or choose a smaller shape", 1)
+        return _fail("the GPU ran out of memory: free some, or choose a smaller shape or model", 1)
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED_STATUS
 

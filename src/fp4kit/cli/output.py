@@ -6,16 +6,19 @@ import contextlib
 import json
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated
 
 import typer
+from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 
 UNLIMITED_WIDTH = 1000
+LOGGED_STEPS = 10
 
 
 class CommandError(Exception):
@@ -33,6 +36,25 @@ def print_table(table: Table) -> None:
         console.print(table)
     for line in capture.get().splitlines():
         print(line.rstrip())
+
+
+def print_rows(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A table with names in its first column, and figures in the others."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for i, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if i else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*row)
+    print_table(table)
+
+
+def shown_bytes(nbytes: int) -> str:
+    size, unit = next(((size, unit) for size, unit in ((1e9, "GB"), (1e6, "MB")) if nbytes >= size), (1e3, "kB"))
+    return f"{nbytes / size:.1f} {unit}"
+
+
+def shown_shape(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape))
 
 
 def note(message: str) -> None:
@@ -55,3 +77,24 @@ def showing_progress() -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+@contextlib.contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function that takes the fraction done. A log gets a line for every tenth in place of the bar."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+        with Progress(*columns, console=console, transient=True) as progress:
+            task = progress.add_task(title, total=1)
+            yield lambda fraction: progress.update(task, completed=fraction)
+        return
+    logged = -1
+
+    def log(fraction: float) -> None:
+        nonlocal logged
+        if int(fraction * LOGGED_STEPS) > logged:
+            logged = int(fraction * LOGGED_STEPS)
+            note(f"{title}: {fraction:.0%}")
+
+    yield log

@@ -1,0 +1,84 @@
+"""`fp4kit eval`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from fp4kit.cli import model_options as options
+from fp4kit.cli.output import CommandError, JsonOption, print_json, progress_bar
+from fp4kit.models import evaluation
+from fp4kit.models.documents import FileError, read_text
+from fp4kit.models.sources import find_folder
+from fp4kit.models.tokenizer_files import load_tokenizer, tokenizer_files
+
+DEFAULT_CONTEXT = 1024
+BASELINE_HELP = "Also measure the KL divergence from this checkpoint, usually the dense original."
+CONTEXT_HELP = f"Tokens in each window. By default {DEFAULT_CONTEXT}, or all that the model takes if that is less."
+
+
+def evaluate(
+    model: options.ModelArgument,
+    text: Annotated[Path, typer.Argument(metavar="TEXT", help="A text file.")],
+    baseline: Annotated[str | None, typer.Option("--baseline", metavar="MODEL", help=BASELINE_HELP)] = None,
+    context: Annotated[int | None, typer.Option("--context", min=1, help=CONTEXT_HELP)] = None,
+    max_tokens: Annotated[int | None, typer.Option("--max-tokens", min=1, help="Score only this many.")] = None,
+    activations: options.ActivationsOption = None,
+    dtype: options.DtypeOption = None,
+    device: options.DeviceOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Measure a model's perplexity on a text."""
+    where = options.parse_device(device)
+    with options.reporting_problems():
+        content = read_text(text)
+        if not content.strip():
+            raise FileError(text, "it holds no text")
+        folder, baseline_folder = find_folder(model), None if baseline is None else find_folder(baseline)
+        loaded = options.load_model(folder, where, dtype, activations)
+        tokens = _tokens(folder, loaded, content, max_tokens)
+        if len(tokens) < 2:
+            raise FileError(text, "it has one token at most; expected two or more")
+        options.require_known_tokens(loaded, tokens)
+        reference = None
+        if baseline_folder is not None:
+            reference = options.load_model(baseline_folder, where, dtype)
+            _require_same_vocabulary(loaded, reference, tokens, content, max_tokens)
+        context = _window(context, [each for each in (loaded, reference) if each is not None])
+        with progress_bar("Scoring") as advance:
+            scores = evaluation.evaluate(loaded, reference, tokens, context, advance)
+
+    if json:
+        print_json({"context": context} | asdict(scores))
+        return
+    print(f"tokens               {scores.tokens}, in windows of {context}")
+    print(f"perplexity           {scores.perplexity:.3f}")
+    if reference is not None:
+        print(f"baseline perplexity  {scores.baseline_perplexity:.3f}")
+        print(f"KL divergence        {scores.kl_divergence:.4f} nats a token")
+        print(f"same top token       {scores.top_token_agreement:.1%}")
+
+
+def _tokens(folder: Path, model: Any, content: str, max_tokens: int | None) -> torch.Tensor:
+    tokens = load_tokenizer(folder, model.config)(content, verbose=False).input_ids
+    return torch.tensor(tokens if max_tokens is None else tokens[: max_tokens + 1])
+
+
+def _require_same_vocabulary(model: Any, baseline: Any, tokens: torch.Tensor, content: str, limit: int | None) -> None:
+    folder = Path(baseline.name_or_path)
+    ours, theirs = (each.config.get_text_config().vocab_size for each in (model, baseline))
+    if ours != theirs:
+        raise CommandError(f"{folder}: the baseline has a vocabulary of {theirs} tokens; expected the model's {ours}")
+    if tokenizer_files(folder) and not torch.equal(_tokens(folder, baseline, content, limit), tokens):
+        raise CommandError(f"{folder}: the baseline splits the text into other tokens; expected the model's tokenizer")
+
+
+def _window(context: int | None, models: list[Any]) -> int:
+    limits = [limit for limit in map(options.context_limit, models) if limit is not None]
+    if context is None:
+        return min([DEFAULT_CONTEXT, *limits])
+    if limits and context > min(limits):
+        raise typer.BadParameter(f"the model takes at most {min(limits)} tokens, got {context}", param_hint="--context")
+    return context

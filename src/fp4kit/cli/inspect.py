@@ -1,0 +1,68 @@
+"""`fp4kit inspect`"""
+
+import math
+from typing import Any
+
+import torch
+
+from fp4kit.cli.model_options import ModelArgument, reporting_problems
+from fp4kit.cli.output import JsonOption, print_json, print_rows, shown_bytes, shown_shape
+from fp4kit.models.checkpoint import Checkpoint, open_checkpoint
+from fp4kit.models.sources import find_folder
+
+
+def inspect(model: ModelArgument, json: JsonOption = False) -> None:
+    """Check a checkpoint against its config, and list its layers, without loading it."""
+    with reporting_problems():
+        checkpoint = open_checkpoint(find_folder(model))
+        for layer in checkpoint.packed.values():
+            layer.read_tensor_scale()
+    facts = _facts(checkpoint)
+    if json:
+        print_json(facts)
+        return
+    rows = [
+        (
+            each["name"],
+            shown_shape(each["shape"]),
+            each["format"],
+            each["activations"] or "-",
+            shown_bytes(each["bytes"]),
+        )
+        for each in facts["layers"]
+    ]
+    print_rows(("layer", "shape", "weights", "activations", "size"), rows)
+    print(f"{facts['architecture']}, {facts['family'] or 'not quantized'}")
+    print(f"{facts['parameters']:,} parameters, {facts['packed_parameters']:,} of them in FP4")
+    print(f"{shown_bytes(facts['bytes'])} in {', '.join(facts['files'])}")
+
+
+def _layer(checkpoint: Checkpoint, name: str, shape: torch.Size) -> dict[str, Any] | None:
+    """None for a layer whose weight is tied to another's, and not stored."""
+    if packed := checkpoint.packed.get(name):
+        format, nbytes = packed.scheme.format.name, sum(tensor.nbytes for tensor in packed.tensors)
+        activations = format if packed.scheme.is_w4a4 else None
+    elif dense := checkpoint.dense.get(f"{name}.weight"):
+        format, nbytes, activations = str(dense.dtype).removeprefix("torch."), dense.nbytes, None
+    else:
+        return None
+    return {"name": name, "shape": list(shape), "format": format, "activations": activations, "bytes": nbytes}
+
+
+def _facts(checkpoint: Checkpoint) -> dict[str, Any]:
+    skeleton, tensors = checkpoint.skeleton, checkpoint.weights.tensors.values()
+    described = (
+        _layer(checkpoint, name.removesuffix(".weight"), parameter.shape)
+        for name, parameter in skeleton.named_parameters(remove_duplicate=False)
+        if parameter.ndim > 1
+    )
+    layers = [layer for layer in described if layer is not None]
+    return {
+        "architecture": type(skeleton).__name__,
+        "family": checkpoint.family.name if checkpoint.family else None,
+        "parameters": sum(parameter.numel() for parameter in skeleton.parameters()),
+        "packed_parameters": sum(math.prod(layer["shape"]) for layer in layers if layer["name"] in checkpoint.packed),
+        "bytes": sum(tensor.nbytes for tensor in tensors),
+        "files": sorted({tensor.path.name for tensor in tensors}),
+        "layers": layers,
+    }

@@ -1,0 +1,195 @@
+import json
+import math
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import fp4kit
+from fp4kit.cli.main import main
+from fp4kit.models.tensor_files import StoredTensor
+from support.models import Q_PROJ, editing_tensors, files_of, packed_layers, tiny_model, tiny_tokenizer
+
+WORDS = torch.randint(1, 64, (41,), generator=torch.Generator().manual_seed(0))
+TEXT = "\n".join(" ".join(f"w{word}" for word in line) for line in WORDS.split(7))
+
+
+@pytest.fixture
+def run(capsys):
+    def run(command):
+        capsys.readouterr()
+        return (main(shlex.split(command)), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def dense(monkeypatch, tmp_path):
+    """The working directory has a dense checkpoint, the packed one and a text."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    model = tiny_model(tie_word_embeddings=True)
+    model.save_pretrained("dense")
+    tiny_tokenizer().save_pretrained("dense")
+    fp4kit.save(fp4kit.quantize_model(fp4kit.load("dense")), "packed")
+    Path("text.txt").write_text(TEXT)
+    return model
+
+
+def answer(tokens, count):
+    output = fp4kit.load("packed").generate(torch.tensor([tokens]), max_new_tokens=count, do_sample=False)
+    return [f"w{token}" for token in output[0, len(tokens) :]]
+
+
+def test_quantize_writes_what_the_functions_would(run, dense):
+    status, out, err = run("quantize dense 'out/é 1' --json")
+    assert status == 0 and "Quantizing: 100%" in err
+    ours, theirs = files_of(Path("out/é 1")), files_of(Path("packed"))
+    assert ours.keys() == theirs.keys()
+    model = fp4kit.load("out/é 1")
+    torch.testing.assert_close(model.state_dict(), fp4kit.load("packed").state_dict(), rtol=0, atol=0)
+    assert (
+        json.loads(ours["config.json"])["quantization_config"]
+        == json.loads(theirs["config.json"])["quantization_config"]
+    )
+
+    report, exact = json.loads(out), dense.get_submodule(Q_PROJ).weight.detach()
+    error = model.get_submodule(Q_PROJ).weight.dequantize() - exact
+    sqnr = pytest.approx(20 * math.log10(exact.norm() / error.norm()), abs=1e-3)
+    assert report["layers"][0] == {
+        "name": Q_PROJ,
+        "shape": [64, 64],
+        "dense_bytes": 16384,
+        "packed_bytes": 2308,
+        "sqnr_db": sqnr,
+    }
+    assert report["dense_layers"] == ["lm_head"] and report["packed_bytes"] < report["dense_bytes"] / 3
+
+
+def test_quantize_takes_a_format_a_recipe_and_layers_to_skip(run, dense):
+    status, out, err = run("quantize dense packed --force --format mxfp4 --recipe ceil --skip mlp --skip nothing")
+    assert status == 0 and "warning: skip has 'nothing'" in err
+    assert "8 layers in mxfp4 (recipe ceil)" in out and "Left dense: model.layers.0.mlp.gate_proj" in out
+    expected = fp4kit.quantize(dense.get_submodule(Q_PROJ).weight, "mxfp4", recipe="ceil")
+    assert torch.equal(packed_layers(fp4kit.load("packed"))[Q_PROJ].weight.dequantize(), expected.dequantize())
+
+
+def test_a_terminated_quantize_leaves_nothing(run, monkeypatch, tmp_path):
+    before, handler = files_of(tmp_path), signal.getsignal(signal.SIGTERM)
+    monkeypatch.setattr(StoredTensor, "write", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    assert run("quantize dense out")[0] == run("quantize dense packed --force")[0] == 130
+    assert files_of(tmp_path) == before and signal.getsignal(signal.SIGTERM) == handler
+
+
+def test_quantize_refuses_weights_that_are_not_finite(run):
+    with editing_tensors(Path("dense")) as tensors:
+        tensors[f"{Q_PROJ}.weight"][3, 3] = torch.nan
+    status, _, err = run("quantize dense out")
+    assert status == 1 and f"{Q_PROJ}.weight holds NaN or Inf" in err and not Path("out").exists()
+
+
+def test_inspect_lists_the_layers(run, dense):
+    facts = json.loads(run("inspect packed --json")[1])
+    assert (facts["family"], facts["parameters"]) == ("compressed-tensors", dense.num_parameters())
+    assert facts["packed_parameters"] == sum(each.numel() for name, each in dense.named_parameters() if "proj" in name)
+    assert [layer["format"] for layer in facts["layers"]] == ["float32"] + ["nvfp4"] * 14
+    assert f"{Q_PROJ} 64 x 64 nvfp4 - 2.3 kB" in " ".join(run("inspect packed")[1].split())
+    assert "LlamaForCausalLM, not quantized" in run("inspect dense")[1]
+
+
+def test_generate_applies_the_chat_template_unless_told_not_to(run):
+    status, out, err = run("generate packed 'w5 w9' --max-tokens 6")
+    assert (status, out.split()) == (0, answer([1, 5, 9, 2], 6)) and "6 tokens in" in err
+    assert run("generate packed 'w5 w9' --max-tokens 6 --raw")[1].split() == answer([5, 9], 6)
+    assert len(run("generate packed w5 --raw")[1].split()) == 63  # The context is full.
+
+
+def test_generate_prints_tokens_as_they_come(run, monkeypatch):
+    forward, printed = transformers.LlamaModel.forward, []
+
+    def watched(*arguments, **options):
+        printed.append(len(sys.stdout.getvalue().split()))
+        return forward(*arguments, **options)
+
+    monkeypatch.setattr(transformers.LlamaModel, "forward", watched)
+    run("generate packed w5 --max-tokens 6")
+    assert printed[0] == 0 and printed[-1] >= 4
+
+
+def test_sampling_follows_the_seed(run):
+    first, again, other = (
+        run(f"generate packed w5 --max-tokens 9 --temperature 2 --seed {seed}")[1] for seed in (1, 1, 2)
+    )
+    assert first == again != other
+
+
+@torch.no_grad()
+def test_eval_measures_perplexity_and_divergence(run, dense):
+    ours, theirs = (
+        torch.cat([model(window[None]).logits[0] for window in WORDS[:-1].split(16)]).log_softmax(-1)
+        for model in (fp4kit.load("packed"), dense)
+    )
+    loss, divergence = torch.nn.functional.nll_loss, torch.nn.functional.kl_div
+    assert json.loads(run("eval packed text.txt --baseline dense --context 16 --json")[1]) == {
+        "context": 16,
+        "tokens": 40,
+        "perplexity": pytest.approx(loss(ours, WORDS[1:]).exp().item(), rel=1e-5),
+        "baseline_perplexity": pytest.approx(loss(theirs, WORDS[1:]).exp().item(), rel=1e-5),
+        "kl_divergence": pytest.approx(
+            divergence(ours, theirs, reduction="batchmean", log_target=True).item(), rel=1e-4
+        ),
+        "top_token_agreement": pytest.approx((ours.argmax(-1) == theirs.argmax(-1)).float().mean().item()),
+    }
+    assert "10, in windows of 64" in run("eval packed text.txt --max-tokens 10")[1]
+
+
+def test_windows_files_change_no_result(run):
+    expected = run("eval packed text.txt --json")[1], run("generate packed w5 --max-tokens 4")[1]
+    for path in (Path("text.txt"), *Path("dense").glob("*.j*")):
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    assert run("quantize dense packed --force")[0] == 0
+    assert (run("eval packed text.txt --json")[1], run("generate packed w5 --max-tokens 4")[1]) == expected
+    assert run("generate dense w5 --max-tokens 1")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        ("quantize dense packed", 1, "--force"),
+        ("quantize dense dense --force", 1, "it is the source"),
+        ("quantize dense text.txt", 1, "it is a file"),
+        ("quantize dense text.txt/out", 1, "text.txt/out: "),
+        ("quantize packed out", 1, "quantized already"),
+        ("quantize dense out --skip model", 1, "no layer that can be quantized"),
+        ("quantize dense out --recipe even", 2, "'nearest' or 'search'"),
+        ("quantize dense out --device gpu", 2, "'gpu' is not a device"),
+        ("inspect ./absent", 1, "no such folder"),
+        ("generate packed ''", 2, "it is empty"),
+        (f"generate packed '{'w5 ' * 70}'", 1, "context holds 64"),
+        ("generate packed w5 --temperature nan", 2, "--temperature"),
+        ("eval packed absent.txt", 1, "absent.txt: No such file"),
+        ("eval packed packed/model.safetensors", 1, "UTF-8"),
+        ("eval packed text.txt --context 65", 2, "at most 64"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, tmp_path, command, status, message):
+    before = files_of(tmp_path)
+    result, out, err = run(command)
+    assert (result, out) == (status, "") and message in err and len(err.splitlines()) == 1
+    assert files_of(tmp_path) == before
+
+
+def test_a_missing_tokenizer_or_extra_gets_one_line(run, monkeypatch):
+    for path in (*Path("packed").glob("tokenizer*"), *Path("packed").glob("chat*")):
+        path.unlink()
+    assert (
+        run("generate packed w5")[2]
+        == "fp4kit: error: packed: it has no tokenizer; expected tokenizer.json or the like\n"
+    )
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert 'pip install ".[models]"' in run("inspect packed")[2]

@@ -1,0 +1,14 @@
+import json
+import os
+
+import pytest
+
+from support.processes import run_python
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's peak of resident memory")
+def test_neither_quantize_nor_load_holds_the_dense_model(tmp_path):
+    sizes = json.loads(run_python("-m", "support.peak_memory", tmp_path, 1024, 6, 4096, "--format", "mxfp4"))
+    allowed = sizes["packed"] + 4 * sizes["largest"]
+    assert allowed < 0.6 * sizes["dense"]
+    assert sizes["quantize"] < allowed and sizes["packed"] / 2 < sizes["load"] < allowed

@@ -16,7 +16,7 @@ LAYERS = [{"formats"}, {"backends"}, {"ops"}, {"nn", "tasks"}, {"models"}, {"ben
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 # The package's own `__init__` gathers the public names, so using one means importing from that height.
 PUBLIC_HEIGHT = HEIGHT["models"] + 0.5
-SHARED_BY_BACK_ENDS = {"interface", "operands"}
+SHARED_BY_BACK_ENDS = {"interface", "operands", "per_expert", "swiglu"}
 SOURCES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 
 
@@ -45,7 +45,7 @@ def test_imports_point_down(source):
 
 
 def test_public_names():
-    operations = {"FP4Tensor", "linear", "quantize", "tasks"}
+    operations = {"FP4Tensor", "SwiGLU", "linear", "moe", "quantize", "tasks"}
     models = {"load", "nn", "quantize_model", "save", "shard"}
     assert set(fp4kit.__all__) == {"__version__", *operations, *models}
     assert fp4kit.nn.__all__ == ["Linear"]

@@ -7,7 +7,21 @@ from fp4kit.models.quantize import quantize_model
 from fp4kit.models.save import save
 from fp4kit.models.shard import shard
 from fp4kit.ops.linear import linear
+from fp4kit.ops.moe import SwiGLU, moe
 from fp4kit.ops.quantize import quantize
 
 __version__ = "0.1.0"
-__all__ = ["FP4Tensor", "__version__", "linear", "load", "nn", "quantize", "quantize_model", "save", "shard", "tasks"]
+__all__ = [
+    "FP4Tensor",
+    "SwiGLU",
+    "__version__",
+    "linear",
+    "load",
+    "moe",
+    "nn",
+    "quantize",
+    "quantize_model",
+    "save",
+    "shard",
+    "tasks",
+]

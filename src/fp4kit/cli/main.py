@@ -13,6 +13,7 @@ from fp4kit.cli import (
     bench,
     bench_decode,
     bench_layers,
+    bench_moe,
     bench_overheads,
     compile,
     eval,
@@ -33,6 +34,7 @@ INTERRUPTED_STATUS = 130
 bench_app = typer.Typer()
 bench_app.callback(invoke_without_command=True)(bench.bench)
 bench_app.command("layers")(bench_layers.layers)
+bench_app.command("moe")(bench_moe.moe)
 bench_app.command("overheads")(bench_overheads.overheads)
 bench_app.command("decode")(bench_decode.decode)
 

@@ -62,7 +62,9 @@ class _Skinny:
     token_step = 0.00688  # Through L1.
     crowding = 0.546  # Of a block. Placed around the previous kernel, blocks with room to spare settle unevenly.
     staggering = 0.0867  # Waves that do not run in step cost this much less than whole ones.
-    contention = 0.0907  # Of the turns of the other warps on its scheduler, which a warp with one load in flight waits out.
+    contention = (
+        0.0907  # Of the turns of the other warps on its scheduler, which a warp with one load in flight waits out.
+    )
     ragged_latency = 0.0832  # A guarded load does not stay in flight across a turn.
     finish_fragment = 0.00517
     finish_warp = 0.073

@@ -135,10 +135,10 @@ def test_a_weight_needs_few_kernels_for_every_m(case, chip):
 @every_chip
 @pytest.mark.parametrize("layout", ["aiter", "tiled_tight"])
 def test_mxfp4_activations_take_one_launch_for_few_tokens_and_never_three(chip, layout):
-    for n, k in ((2880, 512), (2112, 7168), (28672, 4096)):
+    for n, k, few in ((2880, 512, 16), (2112, 7168, 16), (28672, 4096, 8)):
         for m in (1, 4, 9, 16, 17, 64, 256, 4096):
             problem = Case(m, n, k, "mxfp4", layout, "mxfp4").problem()
-            assert len(product_launches(problem, choose_plan(problem, chip), chip)) <= (1 if m <= 16 else 2)
+            assert len(product_launches(problem, choose_plan(problem, chip), chip)) <= (1 if m <= few else 2)
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)

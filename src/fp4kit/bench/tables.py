@@ -14,7 +14,7 @@ from fp4kit.bench.results import BEST, CONTENDERS, FLOOR, OURS, Comparison, mean
 MISSING = "-"
 FAILED = "failed"
 LEGEND = "Times are in µs. '÷ floor' is fp4kit's time over the read floor; 'vs' is fp4kit's speed-up over a peer."
-BEST_LEGEND = "'best' is the faster of torch.mm and Humming, shape by shape."
+BEST_LEGEND = "'best' is the faster of torch's dense product and Humming, shape by shape."
 
 
 def comparison_table(comparison: Comparison, *, means_only: bool = False) -> Table:

@@ -103,6 +103,7 @@ OPERATIONS = {
     # Integers.
     "add_u32": operator.add,
     "sub_u32": operator.sub,
+    "sub_u32_clamp": lambda a, b: a - np.minimum(a, b),
     "subrev_u32": lambda a, b: b - a,
     "add3_u32": lambda a, b, c: a + b + c,
     "xad_u32": lambda a, b, c: (a ^ b) + c,
@@ -125,6 +126,8 @@ OPERATIONS = {
     "sub_f32": _on_floats(operator.sub),
     "mul_f32": _on_floats(operator.mul),
     "fma_f32": _on_floats(lambda a, b, c: a * b + c),
+    "exp_f32": _on_floats(np.exp2),
+    "ldexp_f32": lambda a, exponent: bits(np.ldexp(floats(a), signed(exponent))),
     "min_f32": _on_floats(np.fmin),
     "max_f32": _on_floats(np.fmax),
     **dict.fromkeys(("rcp_f32", "rcp_iflag_f32"), _on_floats(np.reciprocal)),

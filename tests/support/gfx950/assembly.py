@@ -9,7 +9,7 @@ VCC, M0, EXEC = 106, 124, 126
 FIRST_ACCUMULATOR = 256  # The accumulation registers follow the vector registers.
 _SPECIAL = {"vcc": (VCC, 2), "vcc_lo": (VCC, 1), "vcc_hi": (VCC + 1, 1), "m0": (M0, 1), "exec": (EXEC, 2)}
 _REGISTER = re.compile(r"([sva])(?:(\d+)|\[(\d+):(\d+)\])")
-_FLAGS = {"offen", "lds", "row_mirror", "row_half_mirror"}
+_FLAGS = {"clamp", "offen", "lds", "row_mirror", "row_half_mirror"}
 _MODIFIERS = _FLAGS | {
     *("offset", "offset0", "offset1", "op_sel", "op_sel_hi", "neg_lo", "neg_hi", "cbsz", "blgp", "bitop3"),
     *("dst_sel", "dst_unused", "src0_sel", "src1_sel"),
@@ -87,6 +87,8 @@ def parse_instruction(text):
             modifiers[word] = True
         else:
             operands.append(_operand(word.rstrip(","), opcode))
+    if modifiers.pop("clamp", False):
+        opcode += "_clamp"  # An instruction of its own, so that it is unknown wherever it is not modelled.
     if unknown := modifiers.keys() - _MODIFIERS:
         raise EmulationError(f"unknown modifier {unknown.pop()} in {text!r}")
     return Instruction(opcode, tuple(operands), modifiers, text)

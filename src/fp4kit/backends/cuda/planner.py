@@ -15,7 +15,7 @@ from fp4kit.backends.interface import Dense, LinearProblem
 # A plan is chosen for the next of these, and serves every M up to it. That bounds the kernels that a weight needs.
 _PLANNED_TOKENS = (1, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 # A second launch costs an eager caller host time as well, so for few tokens it must save at least this much.
-_SECOND_LAUNCH_US = 1.5
+_SECOND_LAUNCH_US = 3.0
 
 
 def planned_tokens(m: int) -> int:

@@ -7,6 +7,7 @@ import argparse
 import itertools
 import os
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import torch
 from torch import bfloat16, float16, float32
@@ -15,11 +16,14 @@ import fp4kit
 from fp4kit.backends.cuda import conversions
 from fp4kit.backends.cuda.chip import H100, chip_of
 from fp4kit.backends.cuda.compiler import build
+from fp4kit.backends.cuda.moe_launches import MoELaunches
 from fp4kit.backends.cuda.plans import FP8, GemmPlan, GemvPlan
 from fp4kit.backends.cuda.products import product_launches
 from fp4kit.formats.spec import FORMATS
 from support.cases import PREPARED_SCALES, Case, moved
 from support.contract import assert_same_bits
+from support.experts import SILU
+from support.moe_plans import RAGGED, MoECase, all_moe_plans, checked_moe_plan, moe_plan_name
 from support.plan_runs import GPU, checked_plan, with_few_sms
 from support.plans import all_candidates, covering, plan_name
 
@@ -34,6 +38,13 @@ PRODUCTS = (
     Case(130, 262, 1056, "nvfp4", "tiled", batch=2, bias=bfloat16),
     Case(135, 131, 1056, "mxfp4", activations="mxfp4", batch=2),
     Case(211, 262, 1056, "mxfp4", "tiled_tight", "fp8", bias=float32),
+)
+EXPERTS = (
+    MoECase(2, replace(RAGGED, format="nvfp4", intermediate=272, layout="plain", gate=SILU, dtype=float16)),
+    MoECase(37, replace(RAGGED, gate=SILU)),
+    MoECase(150, replace(RAGGED, format="nvfp4", intermediate=48, layout="tiled", activations="nvfp4"), scaled=True),
+    MoECase(150, replace(RAGGED, layout="plain", gate=SILU, activations="fp8")),
+    MoECase(150, RAGGED),
 )
 # Each quantizes its x to the format, and dequantizes its weight.
 CONVERSIONS = (
@@ -58,6 +69,11 @@ def _traits(case, plan):
         yield from (("tiles", plan.tiles), ("groups", plan.groups), ("depth", plan.depth))
 
 
+def _moe_traits(case, plan):
+    yield case, plan.sorts, plan.gathers, type(plan.gate_up), getattr(plan.gate_up, "arithmetic", None)
+    yield plan.sorts, type(plan.gate_up), plan.gate_up.split > 1, plan.gathers
+
+
 def _conversion_launches(case, chip):
     problem, shape = case.problem(), (case.batch, case.m, case.k)
     yield conversions.quantize_launch(problem.x, shape, FORMATS[case.format].recipes[0], None)
@@ -66,10 +82,11 @@ def _conversion_launches(case, chip):
         yield conversions.largest_finite_launch(problem.x, shape, chip.sms)
 
 
-def precompile(plans, chip):
+def precompile(plans, moe_plans, chip):
     products = (launch for case, plan in plans for launch in product_launches(case.problem(), plan, chip))
     others = (launch for case in CONVERSIONS for launch in _conversion_launches(case, chip))
-    sources = {launch.source for launch in itertools.chain(products, others)}
+    experts = (launch for case, plan in moe_plans for launch in MoELaunches(case.problem(), plan).in_order(chip))
+    sources = {launch.source for launch in itertools.chain(products, experts, others)}
     with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         images = list(pool.map(build, sources, itertools.repeat(chip.target)))
     print(f"{len(images)} kernels for {chip.target} are in the cache")
@@ -86,6 +103,10 @@ def run_product(case, plan, chip):
             plain._scales[..., -1, -1] = 90
             operands = operands._replace(weight=case.laid_out(plain))
     checked_plan(case, plan, with_few_sms(chip), operands)
+
+
+def run_experts(case, plan, chip):
+    checked_moe_plan(case.call(), plan, with_few_sms(chip))
 
 
 def run_conversions(case):
@@ -106,11 +127,13 @@ def main():
         parser.error("there is no CUDA GPU")
     chip = chip_of(GPU) if torch.cuda.is_available() else H100
     plans = covering(all_candidates(PRODUCTS, chip), _traits)
+    moe_plans = covering(all_moe_plans(EXPERTS, chip), _moe_traits)
     if options.precompile:
-        precompile(plans, chip)
+        precompile(plans, moe_plans, chip)
         return
 
     runs = [(f"{case}-{plan_name(plan)}", run_product, (case, plan, chip)) for case, plan in plans]
+    runs += [(f"moe-{case}-{moe_plan_name(plan)}", run_experts, (case, plan, chip)) for case, plan in moe_plans]
     runs += [(f"{case}-conversions", run_conversions, (case,)) for case in CONVERSIONS]
     runs = [run for run in runs if options.only in run[0]]
     for number, (name, run, arguments) in enumerate(runs, 1):

@@ -11,11 +11,18 @@ from fp4kit.backends.cuda.moe_launches import MoELaunches
 from fp4kit.backends.cuda.moe_planner import choose_moe_plan, expected_tiles
 from support.contract import assert_same_bits
 from support.experts import SILU, Layer, checked_moe
-from support.moe_plans import MoECase, all_moe_plans, checked_moe_plan, large_problem, moe_plan_name, moe_plan_traits
+from support.moe_plans import (
+    RAGGED,
+    MoECase,
+    all_moe_plans,
+    checked_moe_plan,
+    large_problem,
+    moe_plan_name,
+    moe_plan_traits,
+)
 from support.plan_runs import GPU, with_few_sms
 from support.plans import AMPERE_AS_PTX, OTHER_CHIPS, covering
 
-RAGGED = Layer(hidden=416, intermediate=288, layout="tiled_tight", tensor_scale="row")
 CASES = (
     MoECase(3, RAGGED),
     MoECase(2, replace(RAGGED, format="nvfp4", intermediate=272, layout="plain/nvidia", gate=SILU, dtype=float16)),

@@ -17,6 +17,8 @@ from support.makers import in_layout
 from support.plan_runs import GPU
 from support.plans import plan_name
 
+RAGGED = Layer(hidden=416, intermediate=288, layout="tiled_tight", tensor_scale="row")
+
 
 class MoECase(NamedTuple):
     tokens: int

@@ -45,8 +45,8 @@ DEVICE void copy_bulk(void* destination, const void* source, int bytes, Barrier&
 }
 
 // 16 bytes, or 16 zeros unless `present`. See Barrier::include_async_copies.
-DEVICE void copy_async(void* destination, const void* source, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(destination)), "l"(source),
+DEVICE void copy_async(u32 destination, const void* source, bool present) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
                "r"(present ? 16 : 0)
                : "memory");
 }

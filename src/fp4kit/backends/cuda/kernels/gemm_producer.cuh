@@ -40,33 +40,47 @@ DEVICE void copy_activations(Shared& shared, Cursor& cursor, const TensorMap& ma
 DEVICE void gather_activations(Shared& shared, Cursor& cursor, const Params& params, const Work& work) {
   constexpr int kUnitBytes = 16;
   constexpr int kLineUnits = kSwizzleBytes / kUnitBytes;
-  constexpr int kWarpTokens = kWarpSize / kLineUnits;
+  constexpr int kRoundTokens = kWarpSize / kLineUnits;
+  constexpr int kBatchRounds = kTokens <= 32 ? 2 : 4;  // Their shuffles are in flight together.
   constexpr int kRowBytes = Weight::kSize * sizeof(Operand::Storage);
   constexpr int kStepBytes = kStepLines * kSwizzleBytes;
   const int unit = lane_index() % kLineUnits;
-  const int own_token = lane_index() / kLineUnits;
+  const int token = lane_index() / kLineUnits;
+
+  // Lane u of a token's eight knows the row of x for every eighth round from u on.
   u32 x_rows[ceil_div(kTokens, kWarpSize)];
   UNROLL
-  for (int token = 0; token < kTokens; token += kWarpSize) {
-    x_rows[token / kWarpSize] = Blocks::x_row(params.routing, work, min(token + lane_index(), work.tokens - 1));
+  for (int first = 0; first < kTokens; first += kWarpSize) {
+    const int known = min(first + unit * kRoundTokens + token, work.tokens - 1);
+    x_rows[first / kWarpSize] = Blocks::x_row(params.routing, work, known);
   }
+  u32 units[2];  // The swizzle repeats after two rounds.
+  UNROLL
+  for (int round = 0; round < 2; round++) {
+    const int line = round * kRoundTokens + token;
+    units[round] = opaque(shared_address(&shared.x[0].lines[0][0][line][(unit ^ line) * kUnitBytes]));
+  }
+  const u32 row_bytes = params.x_row_bytes;
+
   fill_stages(shared, cursor, work, [&](int stage, int step) {
     const int first_byte = step * kStepBytes + unit * kUnitBytes;
     const u8* column = params.x + first_byte;
-    pin(x_rows);  // Or the compiler would keep a pointer for each token.
+    pin(column);
     UNROLL
-    for (int first = 0; first < kTokens; first += kWarpTokens) {
-      if (first % (4 * kWarpTokens) == 0 && first >= work.tokens) {
-        break;
-      }
-      const int token = first + own_token;
-      const u32 x_row = __shfl_sync(kAllLanes, x_rows[first / kWarpSize], first % kWarpSize + own_token);
-      const u8* source = column + u64(x_row) * u32(params.x_row_bytes);
+    for (int first = 0; first < kTokens / kRoundTokens && first * kRoundTokens < work.tokens; first += kBatchRounds) {
+      const u8* sources[kBatchRounds];
       UNROLL
-      for (int line = 0; line < kStepLines; line++) {
+      for (int i = 0; i < kBatchRounds; i++) {
+        const u32 x_row = __shfl_sync(kAllLanes, x_rows[first / kLineUnits], (first + i) % kLineUnits, kLineUnits);
+        sources[i] = column + u64(x_row) * row_bytes;
+      }
+      UNROLL
+      for (int i = 0; i < kBatchRounds * kStepLines; i++) {
+        const int round = first + i / kStepLines;
+        const int line = i % kStepLines;
+        const u32 offset = stage * sizeof(StageActivations) + (line * kTokens + round / 2 * kLineUnits) * kSwizzleBytes;
         const bool in_row = kRowBytes % kStepBytes == 0 || first_byte + line * kSwizzleBytes < kRowBytes;
-        copy_async(&shared.x[stage].lines[0][line][token][(unit ^ token % kLineUnits) * kUnitBytes],
-                   source + line * kSwizzleBytes, in_row && token < work.tokens);
+        copy_async(units[round % 2] + offset, sources[i / kStepLines] + line * kSwizzleBytes, in_row);
       }
     }
     shared.gathered[stage].include_async_copies();
@@ -157,7 +171,7 @@ DEVICE void gather_codes(Shared& shared, Cursor& cursor, const Params& params, c
     for (int i = 0; i < GatheredRows::kCount; i++) {
       uint4* codes = GatheredRows::codes_in(shared.weights[stage], i);
       if constexpr (kAsync) {
-        copy_async(codes, rows[i].codes_of(chunk), rows.has(i, chunk));
+        copy_async(shared_address(codes), rows[i].codes_of(chunk), rows.has(i, chunk));
       } else {
         u32 words[kChunkWords] = {};
         if (rows.has(i, chunk)) {

@@ -23,6 +23,7 @@ constexpr int kGroups = GROUPS;
 constexpr int kWarps = WARPS;
 constexpr int kSplit = SPLIT;
 constexpr int kDepth = DEPTH;
+constexpr int kLookahead = LOOKAHEAD;
 constexpr bool kWholeBlocks = WHOLE_BLOCKS;
 
 constexpr int kThreads = kWarps * kWarpSize;
@@ -86,14 +87,16 @@ struct Lane {
     return kWholeBlocks || rows.has(r);
   }
 
-  DEVICE void prefetch(int steps) const {
-    ROLLED
-    for (int turn = 0; turn * kWarps < steps && has_turn(turn); turn++) {
-      UNROLL
-      for (int r = 0; r < kLaneRows; r++) {
-        if (Weight::has_chunk_in_step(chunk_of(turn)) && has_row(r)) {
-          rows[r].prefetch(chunk_of(turn));
-        }
+  // A prepared weight is padded to whole steps, with zeros.
+  DEVICE static bool has_weights(int chunk) {
+    return Weight::kTiled || Weight::has_chunk_in_step(chunk);
+  }
+
+  DEVICE void prefetch(int turn) const {
+    UNROLL
+    for (int r = 0; r < kLaneRows; r++) {
+      if (has_turn(turn) && has_weights(chunk_of(turn)) && has_row(r)) {
+        rows[r].prefetch(chunk_of(turn));
       }
     }
   }
@@ -103,18 +106,13 @@ struct Lane {
       return;
     }
     const int chunk = chunk_of(turn);
-    step = {};
-    if (Weight::has_chunk_in_step(chunk)) {
-      UNROLL
-      for (int r = 0; r < kLaneRows; r++) {
-        if (has_row(r)) {
-          step.weights[r] = rows[r].load<Reuse::Once>(chunk);
-        }
-      }
-      UNROLL
-      for (int group = 0; group < kGroups; group++) {
-        step.x[group] = x[group].load(chunk);
-      }
+    UNROLL
+    for (int r = 0; r < kLaneRows; r++) {
+      step.weights[r] = has_weights(chunk) && has_row(r) ? rows[r].load<Reuse::Once>(chunk) : PackedChunk{};
+    }
+    UNROLL
+    for (int group = 0; group < kGroups; group++) {
+      step.x[group] = Weight::has_chunk_in_step(chunk) ? x[group].load(chunk) : X::Raw{};
     }
   }
 
@@ -222,7 +220,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
   pin(destination);
 
   if (!Blocks::kAwaitsRouting && work.first_token == 0) {
-    lane.prefetch(params.prefetch_steps);
+    ROLLED
+    for (int turn = 0; turn * kWarps < int(params.prefetch_steps) && lane.has_turn(turn); turn++) {
+      lane.prefetch(turn);
+    }
   }
   if constexpr (kSplit > 1) {
     if (threadIdx.x == 0) {
@@ -238,6 +239,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
   UNROLL
   for (int turn = 0; turn < kDepth; turn++) {
     lane.load(steps[turn], turn);
+  }
+  UNROLL
+  for (int turn = kDepth; turn < kDepth + kLookahead; turn++) {
+    lane.prefetch(turn);
   }
   UNROLL
   for (int group = 0; group < kGroups; group++) {
@@ -257,12 +262,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
   }
 
   ROLLED
-  for (int first_turn = 0; first_turn < kTurns; first_turn += kDepth) {
+  for (int first_turn = 0; lane.has_turn(first_turn); first_turn += kDepth) {
     UNROLL
     for (int slot = 0; slot < kDepth; slot++) {
-      if ((kWholeTurns && kTurns % kDepth == 0) || lane.has_turn(first_turn + slot)) {
+      // A guard on the first slot as well would make the second wait for the loads that the first has just issued.
+      if (slot == 0 || (kWholeTurns && kTurns % kDepth == 0) || lane.has_turn(first_turn + slot)) {
         lane.multiply(steps[slot]);
         lane.load(steps[slot], first_turn + slot + kDepth);
+        if constexpr (kLookahead > 0) {
+          lane.prefetch(first_turn + slot + kDepth + kLookahead);
+        }
       }
     }
   }

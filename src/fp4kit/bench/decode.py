@@ -48,8 +48,8 @@ CPU_WORKLOAD = Workload("a tiny Llama", 2, 256, 512, 4, 2, 1024, 8, new_tokens=8
 COMPILERS = {"cuda": "inductor", "cpu": "aot_eager"}
 ROUNDS = 5
 CHECKED_STEPS = 4
-# Relative L2 error of the logits. bf16 rounding alone grows to a few percent over 32 random layers.
-TOLERANCE = 0.15
+# Relative L2 error of the logits. Over 32 random layers bf16 rounding alone nears 0.1; a wrong product gives about 1.
+TOLERANCE = 0.25
 
 
 @dataclass(frozen=True)

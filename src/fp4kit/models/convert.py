@@ -124,7 +124,9 @@ def convert(
             advance(done / total)
 
     with staged(target, overwrite) as stage:
-        write_json(stage / CONFIG, checkpoint.config.values | {"quantization_config": settings_for(schemes)})
+        # The code that "auto_map" names is not copied.
+        config = {key: value for key, value in checkpoint.config.values.items() if key != "auto_map"}
+        write_json(stage / CONFIG, config | {"quantization_config": settings_for(schemes)})
         if (source / GENERATION_CONFIG).is_file():
             copy_file(source / GENERATION_CONFIG, stage / GENERATION_CONFIG)
         copy_tokenizer(source, stage)

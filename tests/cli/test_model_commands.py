@@ -184,6 +184,16 @@ def test_a_mistake_gets_one_line(run, tmp_path, command, status, message):
     assert files_of(tmp_path) == before
 
 
+@pytest.mark.parametrize("command", ["generate dense w5", "quantize dense out"])
+@pytest.mark.parametrize(
+    ("text", "problem"), [("{,}", "it is not valid JSON"), ('{"model_max_length": "64"}', "model_max")]
+)
+def test_a_wrong_tokenizer_config_is_named(run, command, text, problem):
+    Path("dense/tokenizer_config.json").write_text(text)
+    status, _, err = run(command)
+    assert status == 1 and f"dense/tokenizer_config.json: {problem}" in err
+
+
 def test_a_missing_tokenizer_or_extra_gets_one_line(run, monkeypatch):
     for path in (*Path("packed").glob("tokenizer*"), *Path("packed").glob("chat*")):
         path.unlink()

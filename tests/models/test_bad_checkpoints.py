@@ -77,6 +77,7 @@ def test_a_tensor_that_would_change_a_layer(saved, part):
     [
         ("model_type", "homemade"),
         ("num_hidden_layers", 10**9),
+        ("hidden_act", "SILU"),
         ("num_labels", 10**9),
         ("quantization_config", "nvfp4"),
         ("quantization_config.quant_method", "gptq"),

@@ -61,6 +61,8 @@ def build_skeleton(config: Section, tensor_count: int, dtype: torch.dtype) -> An
     try:
         return on_meta(model_class, config_class.from_dict(values), dtype)
     except Exception as error:  # A bad value fails wherever it is first used, with any kind of error.
+        if isinstance(error, KeyError) and (key := next((key for key in values if (values[key],) == error.args), None)):
+            raise config.error(key, "a name that transformers knows") from error
         reason = " ".join(str(error).partition("\nException raised from")[0].split())
         raise FileError(
             config.path, f"transformers cannot build this model: {type(error).__name__}: {reason}"

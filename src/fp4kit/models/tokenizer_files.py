@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from fp4kit.models.documents import FileError, read_text
+from fp4kit.models.documents import FileError, parse_json, read_text
 from fp4kit.models.extras import import_transformers
 
 # A multimodal model's processor is part of the same set.
@@ -34,7 +34,16 @@ def tokenizer_files(folder: Path) -> list[Path]:
 def copy_file(path: Path, target: Path) -> None:
     """Text arrives as plain UTF-8, because transformers and other engines refuse a byte order mark."""
     target.parent.mkdir(exist_ok=True)
-    target.write_bytes(path.read_bytes() if path.suffix == ".model" else read_text(path).encode())
+    if path.suffix == ".model":
+        target.write_bytes(path.read_bytes())
+        return
+    text = read_text(path)
+    # Checked here, as transformers would not say which file is wrong, and would trip over this key only when encoding.
+    if path.name.endswith("config.json"):
+        settings = parse_json(path, text)
+        if not isinstance(settings.get("model_max_length"), int | float | None):
+            raise settings.error("model_max_length", "a number")
+    target.write_bytes(text.encode())
 
 
 def copy_tokenizer(source: Path, target: Path) -> None:

@@ -24,8 +24,8 @@ _SMS_IN_CLUSTERS = {3: 117, 4: 120, 6: 102}
 
 
 class _Staging:
-    fixed = 0.724
-    bytes_per_us = 2510000.0
+    fixed = 1.22
+    bytes_per_us = 1900000.0
 
 
 class _Decoding:
@@ -33,7 +33,7 @@ class _Decoding:
 
     nvfp4 = 1.17
     any_mxfp4 = 1.2
-    to_fp8 = 0.946
+    to_fp8 = 0.847
 
 
 class _Gemv:
@@ -49,57 +49,57 @@ class _Gemv:
 
 
 class _Skinny:
-    fixed = 0.683
-    sharpness = 6.55
-    decode_tile = 0.108
-    multiply_fragment = 0.0015
-    load_group = 0.0835
-    convert_group = 0.104
-    warp = 0.119
+    fixed = 0.617
+    sharpness = 6.73
+    decode_tile = 0.11
+    multiply_fragment = 0.00126
+    load_group = 0.0847
+    convert_group = 0.111
+    warp = 0.111
     cold_warp = 2.45  # More, for the part of the weight that was not prefetched.
-    lone_warp = 1.5  # Its slowdown with no other to fill its stalls.
-    load_latency = 0.182
-    token_step = 0.00688  # Through L1.
-    crowding = 0.546  # Of a block. Placed around the previous kernel, blocks with room to spare settle unevenly.
-    staggering = 0.0867  # Waves that do not run in step cost this much less than whole ones.
+    lone_warp = 1.47  # Its slowdown with no other to fill its stalls.
+    load_latency = 0.206
+    token_step = 0.0069  # Through L1.
+    crowding = 0.538  # Of a block. Placed around the previous kernel, blocks with room to spare settle unevenly.
+    staggering = 0.1  # Waves that do not run in step cost this much less than whole ones.
     contention = (
         0.0907  # Of the turns of the other warps on its scheduler, which a warp with one load in flight waits out.
     )
-    ragged_latency = 0.0832  # A guarded load does not stay in flight across a turn.
-    finish_fragment = 0.00517
-    finish_warp = 0.073
-    exchange = 0.333
+    ragged_latency = 0.0951  # A guarded load does not stay in flight across a turn.
+    finish_fragment = 0.00577
+    finish_warp = 0.075
+    exchange = 0.362
 
 
 class _Gemm:
-    fixed = 0.834
-    sharpness = 4.52
-    token_step = 0.00223  # For one panel, on the 16-bit tensor cores.
-    promoting = 0.47  # Extra, on the FP8 ones.
-    decode_step = 0.164
-    tensor_interference = 0.515  # Decoding and the tensor cores share the register file.
-    lone_decode_step = 0.208
-    lone_tensor_share = 0.232
-    sm_bytes_per_us = 194000.0
-    l2_bytes_per_us = 16900000.0
-    gather_step = 0.0437
-    fill_latency = 0.774
-    crowding = 0.0144  # As above, but of the main loop.
-    restart = 0.951  # Of a block that is not persistent.
-    sharing = 2.24
-    crowded_exchange = 0.0316
-    tile = 0.718
-    store_token = 0.00364
-    exchange = 0.0188
-    exchange_token = 0.00963
-    team = 0.0737
-    scan = 0.6
-    scan_step = 0.0839
+    fixed = 0.824
+    sharpness = 5.41
+    token_step = 0.00229  # For one panel, on the 16-bit tensor cores.
+    promoting = 0.371  # Extra, on the FP8 ones.
+    decode_step = 0.171
+    tensor_interference = 0.505  # Decoding and the tensor cores share the register file.
+    lone_decode_step = 0.22
+    lone_tensor_share = 0.284
+    sm_bytes_per_us = 173000.0
+    l2_bytes_per_us = 15900000.0
+    gather_step = 0.0454
+    fill_latency = 0.929
+    crowding = 0.0331  # As above, but of the main loop.
+    restart = 1.08  # Of a block that is not persistent.
+    sharing = 2.8
+    crowded_exchange = 0.0397
+    tile = 0.617
+    store_token = 0.00346
+    exchange = 0.0122
+    exchange_token = 0.00927
+    team = 0.0329
+    scan = 0.535
+    scan_step = 0.0644
 
 
 class _Experts:
     sorting = 5.0
-    gather_token_step = 0.0003
+    gather_token_step = 0.0028
 
 
 def cost(problem: LinearProblem, plan: Plan, chip: Chip) -> float:
@@ -208,21 +208,30 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, chip: Chip) -> float:
         tensor * (1 + _Gemm.promoting if plan.arithmetic == FP8 else 1),
         _Gemm.decode_step * decoding + _Gemm.tensor_interference * tensor,
     )
-    main_loop = _slowest(
-        _Gemm.sharpness,
-        resident * steps * plan.panels * panel_step,
-        turns * (_Gemm.lone_decode_step * decoding + _Gemm.lone_tensor_share * tensor),
-        resident * steps * plan.stage_bytes / _Gemm.sm_bytes_per_us,
-        blocks / waves * steps * plan.stage_bytes / plan.sharing / _Gemm.l2_bytes_per_us,
-        steps * plan.panels * _Gemm.gather_step if plan.gathers else 0,
-        steps * _Gemm.fill_latency / (plan.stages - plan.teams),
-        _reading(problem) / waves,
-    )
-    if plan.blocks_per_sm > resident:
-        main_loop *= 1 + _Gemm.crowding
-    once = _Gemm.fixed + (_Gemm.sharing if plan.sharing > 1 else 0)
+
+    def wave(blocks_in_wave: float, resident: int) -> float:
+        main_loop = _slowest(
+            _Gemm.sharpness,
+            resident * steps * plan.panels * panel_step,
+            turns * (_Gemm.lone_decode_step * decoding + _Gemm.lone_tensor_share * tensor),
+            resident * steps * plan.stage_bytes / _Gemm.sm_bytes_per_us,
+            blocks_in_wave * steps * plan.stage_bytes / plan.sharing / _Gemm.l2_bytes_per_us,
+            steps * plan.panels * _Gemm.gather_step if plan.gathers else 0,
+            steps * _Gemm.fill_latency / (plan.stages - plan.teams),
+            _reading(problem) * blocks_in_wave / blocks,
+        )
+        if plan.blocks_per_sm > resident:
+            main_loop *= 1 + _Gemm.crowding
+        return main_loop + _around_main_loop(plan, turns, resident)
+
+    time = _Gemm.fixed + (_Gemm.sharing if plan.sharing > 1 else 0)
+    if waves == 1:
+        return time + wave(blocks, resident)
+    # The last wave leaves memory idle, so its blocks cannot make up for the earlier ones.
+    full_wave = min(chip.sms * resident, blocks / (waves - 1))
+    last_wave = max(blocks - (waves - 1) * full_wave, 1)
     restarts = (waves - 1) * _Gemm.restart if plan.split * plan.teams > 1 else 0
-    return once + restarts + waves * (main_loop + _around_main_loop(plan, turns, resident))
+    return time + restarts + (waves - 1) * wave(full_wave, resident) + wave(last_wave, resident)
 
 
 def _around_main_loop(plan: GemmPlan, turns: int, resident: int) -> float:

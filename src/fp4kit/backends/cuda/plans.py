@@ -85,7 +85,6 @@ class SkinnyPlan:
     depth: int
     registers: int  # What a thread needs, so as not to spill.
     staged: bool = False  # A kernel of its own rounds the activations first.
-    lookahead: int = 0  # Turns that are on their way to L2, beyond those on their way to registers.
 
     @property
     def rows(self) -> int:

@@ -117,7 +117,6 @@ def _skinny(
         warps=plan.warps,
         split=plan.split,
         depth=plan.depth,
-        lookahead=plan.lookahead,
         whole_blocks=stored_rows % plan.rows == 0,
         blocks_per_sm=plan.blocks_per_sm,
         shared_bytes=plan.shared_bytes,

@@ -102,12 +102,16 @@ struct Consumer {
 
   // Hands a stage back to every producer that writes to it.
   DEVICE void release(int stage) {
-    if constexpr (kSharing == 1) {
-      if (lane_index() == 0) {
-        shared.drained[stage].arrive();
-      }
-    } else if (lane_index() < kSharing) {
-      shared.drained[stage].arrive_in_block(lane_index());
+#if RELEASE_MODE == 0
+    __syncwarp();
+    if (lane_index() == 0) {
+      shared.drained[stage].arrive();
+    }
+#else
+    shared.drained[stage].arrive();
+#endif
+    if (kSharing > 1 && lane_index() == 0) {
+      shared.drained[stage].arrive_in_block(sharing_rank() ^ 1);
     }
   }
 

@@ -7,6 +7,7 @@
 #include "split_sum.cuh"
 #include "wgmma.cuh"
 
+#define RELEASE_MODE 0
 using Weight = WEIGHT_OPERAND;
 using Operand = OPERAND_TYPE;
 using Out = OUTPUT;
@@ -20,7 +21,7 @@ constexpr bool kWholeBlocks = WHOLE_BLOCKS;
 constexpr int kSharing = SHARING;  // Blocks of a cluster that work on the same tokens and load them once.
 
 constexpr int kRanks = kSplit * kTeams;  // Partial sums of each output.
-static_assert(kRanks == 1 || kSharing == 1);
+static_assert(kSharing == 1 || (kSharing == 2 && kRanks == 1));
 static_assert(kStages % kTeams == 0, "a team must see every lap of the stages that it waits on");
 
 constexpr int kTeamThreads = kPanels * kWarpgroupSize;
@@ -105,6 +106,7 @@ DEVICE u32 first_work() {
 
 DEVICE Work locate(const Params& params, u32 index) {
   Work work = Blocks::locate(params.output, params.routing, index);
+  Blocks::look_up(params.routing, work);
   work.first_row += sharing_rank() * kRows;
   return work;
 }

@@ -45,8 +45,11 @@ struct Packed : RowOf<kLength> {
   const u8* scales;
 
   DEVICE static Packed row(const Args& args, int batch, int row) {
-    const Packed matrix{{}, args.codes + batch * args.code_batch_stride, args.scales + batch * args.scale_batch_stride};
-    return matrix.below(row);
+    return Packed{{}, args.codes, args.scales}.matrices_on(args, batch).below(row);
+  }
+
+  DEVICE Packed matrices_on(const Args& args, int matrices) const {
+    return {{}, codes + matrices * args.code_batch_stride, scales + matrices * args.scale_batch_stride};
   }
 
   // `rows` must share no bit with the present row's index.

@@ -4,6 +4,7 @@
 //   position  a slot's place once the slots are sorted by expert; one with no valid expert has none
 #pragma once
 #include "floats.cuh"
+#include "memory.cuh"
 
 constexpr int kNoExpert = -1;
 constexpr int kNoPosition = -1;
@@ -37,6 +38,10 @@ struct RoutingArgs {
     const i64 id =
         has_wide_ids ? __ldcg(static_cast<const i64*>(ids) + slot) : __ldcg(static_cast<const int*>(ids) + slot);
     return u64(id) < u64(experts) ? int(id) : kNoExpert;
+  }
+
+  DEVICE void prefetch_expert(i64 slot) const {
+    prefetch_to_l2(static_cast<const int*>(ids) + (slot << has_wide_ids));
   }
 
   DEVICE float weight(i64 slot) const {

@@ -59,6 +59,14 @@ struct LaneRows {
     return pieces[i / kPerPiece].below(i % kPerPiece * kSpacing);
   }
 
+  // From the first matrix of the batch.
+  DEVICE void move_to(const typename Weight::Args& args, int batch) {
+    UNROLL
+    for (int i = 0; i < kPieces; i++) {
+      pieces[i] = pieces[i].matrices_on(args, batch);
+    }
+  }
+
   DEVICE void pin() {
     UNROLL
     for (int i = 0; i < kPieces; i++) {

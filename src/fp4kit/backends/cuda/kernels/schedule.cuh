@@ -11,6 +11,7 @@ struct Work {
   int batch;    // Of the weight.
   int x_batch;  // The experts share one matrix of activations.
   int first_row;
+  int token_tile;
   int first_token;
   int tokens;  // 0 if the routing left nothing for this work, or for any later one in a sorted schedule.
   int rank;    // Among the kSplit blocks.
@@ -22,9 +23,12 @@ struct Work {
 template <int kSteps, int kSplit>
 struct SplitSchedule {
   static constexpr int kMostSteps = ceil_div(kSteps, kSplit);
-  static constexpr bool kAwaitsRouting = false;  // `locate` reads what the previous kernel may be writing.
+  static constexpr bool kAwaitsRouting = false;  // After the wait, `look_up` completes what `locate` began.
+  static constexpr bool kSorted = false;         // Until then not even the tokens are known.
   static constexpr bool kGathers = false;        // A rectangle's tokens are not consecutive rows of x.
   static constexpr bool kSumsSlots = false;
+
+  DEVICE static void look_up(const RoutingArgs&, Work&) {}
 
   // The row of x for a token of the rectangle.
   DEVICE static int x_row(const RoutingArgs&, const Work& work, int token) {
@@ -71,16 +75,21 @@ struct DenseSchedule : SplitSchedule<kSteps, kSplit> {
 template <int kRows, int kTokens, int kSteps, int kSplit>
 struct SortedSchedule : SplitSchedule<kSteps, kSplit> {
   static constexpr bool kAwaitsRouting = true;
+  static constexpr bool kSorted = true;
 
-  DEVICE static Work locate(const OutputArgs& args, const RoutingArgs& routing, u32 index) {
+  DEVICE static Work locate(const OutputArgs& args, const RoutingArgs&, u32 index) {
     const u32 row_blocks = ceil_div(args.rows, kRows);
     Work work = SortedSchedule::take_run(index);
-    const TokenTile tile = routing.tiles[index / row_blocks];
-    work.batch = warp_uniform(tile.expert);
     work.first_row = index % row_blocks * kRows;
+    work.token_tile = index / row_blocks;
+    return work;
+  }
+
+  DEVICE static void look_up(const RoutingArgs& routing, Work& work) {
+    const TokenTile tile = routing.tiles[work.token_tile];
+    work.batch = warp_uniform(tile.expert);
     work.first_token = warp_uniform(tile.first_position);
     work.tokens = warp_uniform(tile.tokens);
-    return work;
   }
 };
 
@@ -104,9 +113,14 @@ struct SlotSchedule : SplitSchedule<kSteps, kSplit> {
     Work work = SlotSchedule::take_run(index);
     work.first_row = index % row_blocks * kRows;
     work.first_token = index / row_blocks;
+    work.tokens = 1;
+    routing.prefetch_expert(work.first_token);
+    return work;
+  }
+
+  DEVICE static void look_up(const RoutingArgs& routing, Work& work) {
     work.batch = routing.expert(work.first_token);
     work.tokens = work.batch != kNoExpert;
-    return work;
   }
 
   DEVICE static int x_row(const RoutingArgs& routing, const Work& work, int) {

@@ -23,7 +23,6 @@ constexpr int kGroups = GROUPS;
 constexpr int kWarps = WARPS;
 constexpr int kSplit = SPLIT;
 constexpr int kDepth = DEPTH;
-constexpr int kLookahead = LOOKAHEAD;
 constexpr bool kWholeBlocks = WHOLE_BLOCKS;
 
 constexpr int kThreads = kWarps * kWarpSize;
@@ -87,16 +86,14 @@ struct Lane {
     return kWholeBlocks || rows.has(r);
   }
 
-  // A prepared weight is padded to whole steps, with zeros.
-  DEVICE static bool has_weights(int chunk) {
-    return Weight::kTiled || Weight::has_chunk_in_step(chunk);
-  }
-
-  DEVICE void prefetch(int turn) const {
-    UNROLL
-    for (int r = 0; r < kLaneRows; r++) {
-      if (has_turn(turn) && has_weights(chunk_of(turn)) && has_row(r)) {
-        rows[r].prefetch(chunk_of(turn));
+  DEVICE void prefetch(int steps) const {
+    ROLLED
+    for (int turn = 0; turn * kWarps < steps && has_turn(turn); turn++) {
+      UNROLL
+      for (int r = 0; r < kLaneRows; r++) {
+        if (Weight::has_chunk_in_step(chunk_of(turn)) && has_row(r)) {
+          rows[r].prefetch(chunk_of(turn));
+        }
       }
     }
   }
@@ -106,13 +103,18 @@ struct Lane {
       return;
     }
     const int chunk = chunk_of(turn);
-    UNROLL
-    for (int r = 0; r < kLaneRows; r++) {
-      step.weights[r] = has_weights(chunk) && has_row(r) ? rows[r].load<Reuse::Once>(chunk) : PackedChunk{};
-    }
-    UNROLL
-    for (int group = 0; group < kGroups; group++) {
-      step.x[group] = Weight::has_chunk_in_step(chunk) ? x[group].load(chunk) : X::Raw{};
+    step = {};
+    if (Weight::has_chunk_in_step(chunk)) {
+      UNROLL
+      for (int r = 0; r < kLaneRows; r++) {
+        if (has_row(r)) {
+          step.weights[r] = rows[r].load<Reuse::Once>(chunk);
+        }
+      }
+      UNROLL
+      for (int group = 0; group < kGroups; group++) {
+        step.x[group] = x[group].load(chunk);
+      }
     }
   }
 
@@ -194,36 +196,33 @@ DEVICE void finish(Shared& shared, const Work& work, const RowPair<Out>& rows, f
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(const Params params) {
   extern __shared__ Shared shared[];
   static_assert(sizeof(Shared) <= SHARED_BYTES);
-  if constexpr (Blocks::kAwaitsRouting) {
-    await_previous_kernel();
-  }
-  const Work work = Blocks::locate(params.output, params.routing, blockIdx.x);
-  if (Blocks::kAwaitsRouting && work.tokens == 0) {
-    return;
-  }
+  Work work = Blocks::locate(params.output, params.routing, blockIdx.x);
   const int rows = params.output.rows;
   const int warp = warp_index();
-
-  Lane lane{Rows(params.weight, work.batch, work.first_row, rows), work.first_step + warp, work.end_step};
-  int tokens[kGroups];
-  UNROLL
-  for (int group = 0; group < kGroups; group++) {
-    // Spare lanes repeat the last token, which costs no traffic and no predicate.
-    tokens[group] = Blocks::x_row(params.routing, work, min(group * kTokenGroup + quad_index(), work.tokens - 1));
-    lane.x[group] = X::row(params.x, work.x_batch, tokens[group]);
-    lane.x[group].pin();
-  }
-  lane.rows.pin();
   const int result_row = work.first_row + threadIdx.x % kRowPairs * 2;
-  Out::Storage* destination =
-      params.output.out.at<Out::Storage>(work.x_batch, work.first_token + finishing_token(0), Out::column(result_row));
-  pin(destination);
 
-  if (!Blocks::kAwaitsRouting && work.first_token == 0) {
-    ROLLED
-    for (int turn = 0; turn * kWarps < int(params.prefetch_steps) && lane.has_turn(turn); turn++) {
-      lane.prefetch(turn);
+  // As much as can be is worked out before the wait, while the previous kernel still runs.
+  Lane lane{Rows(params.weight, work.batch, work.first_row, rows), work.first_step + warp, work.end_step};
+  lane.rows.pin();
+  int tokens[kGroups];
+  Out::Storage* destination;
+  auto find_tokens = [&] {
+    UNROLL
+    for (int group = 0; group < kGroups; group++) {
+      // Spare lanes repeat the last token, which costs no traffic and no predicate.
+      tokens[group] = Blocks::x_row(params.routing, work, min(group * kTokenGroup + quad_index(), work.tokens - 1));
+      lane.x[group] = X::row(params.x, work.x_batch, tokens[group]);
+      lane.x[group].pin();
     }
+    const int token = work.first_token + finishing_token(0);
+    destination = params.output.out.at<Out::Storage>(work.x_batch, token, Out::column(result_row));
+    pin(destination);
+  };
+  if constexpr (!Blocks::kSorted) {
+    find_tokens();
+  }
+  if (!Blocks::kAwaitsRouting && work.first_token == 0) {
+    lane.prefetch(params.prefetch_steps);
   }
   if constexpr (kSplit > 1) {
     if (threadIdx.x == 0) {
@@ -231,18 +230,25 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
     }
     cluster_arrive();
   }
-  if constexpr (!Blocks::kAwaitsRouting) {
-    await_previous_kernel();
+  await_previous_kernel();
+  if constexpr (Blocks::kAwaitsRouting) {
+    Blocks::look_up(params.routing, work);
+    if (work.tokens == 0) {
+      if constexpr (kSplit > 1) {
+        cluster_wait();
+      }
+      return;
+    }
+    lane.rows.move_to(params.weight, work.batch);
+  }
+  if constexpr (Blocks::kSorted) {
+    find_tokens();
   }
 
   Step steps[kDepth];
   UNROLL
   for (int turn = 0; turn < kDepth; turn++) {
     lane.load(steps[turn], turn);
-  }
-  UNROLL
-  for (int turn = kDepth; turn < kDepth + kLookahead; turn++) {
-    lane.prefetch(turn);
   }
   UNROLL
   for (int group = 0; group < kGroups; group++) {
@@ -269,9 +275,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) skinny(con
       if (slot == 0 || (kWholeTurns && kTurns % kDepth == 0) || lane.has_turn(first_turn + slot)) {
         lane.multiply(steps[slot]);
         lane.load(steps[slot], first_turn + slot + kDepth);
-        if constexpr (kLookahead > 0) {
-          lane.prefetch(first_turn + slot + kDepth + kLookahead);
-        }
       }
     }
   }

@@ -88,8 +88,7 @@ VALUE_ERRORS = {
     r"out has shape \(8, 3\); expected \(3, 8\)": lambda: linear(X, W, out=OUT.T),
     "out is on device meta; expected cpu": lambda: linear(X, W, out=OUT.to("meta")),
     r"out has .* strides \(0, 1\); expected no overlap": lambda: linear(X, W, out=OUT[0].expand(3, 8)),
-    "backend is 'metal'; expected 'cuda' or 'triton' or 'reference'": lambda: linear(X, W, backend="metal"),
-    "backend is 'cpu'; expected 'cuda' or 'triton' or 'reference'": lambda: linear(X, W, backend="cpu"),
+    "backend is 'metal'; expected 'cuda' or 'triton' or 'cpu' or 'reference'": lambda: linear(X, W, backend="metal"),
     r"data has 2 entries; expected \(a, b": lambda: tasks.nvfp4_gemv((X, X)),
     r"c has shape \(3, 8\); expected \[rows": lambda: tasks.nvfp4_gemv((*nvfp4_gemv_data(8, 64, 1, "cpu")[:6], OUT)),
 }

@@ -18,14 +18,14 @@ from support.views import awkward, awkward_fp4
 
 @pytest.fixture
 def spy(monkeypatch):
-    """Stands in for the reference back end's `linear`, and records what reaches it."""
+    """Stands in for the CPU's `linear`, and records what reaches it."""
     seen = SimpleNamespace(problems=[], calls=[])
 
     def bind_linear(problem):
         seen.problems.append(problem)
         return lambda *operands: seen.calls.append(operands)
 
-    monkeypatch.setattr(reference, "bind_linear", bind_linear)
+    monkeypatch.setattr(dispatch.choose(torch.device("cpu")), "bind_linear", bind_linear)
     monkeypatch.setattr(eager_linear, "_calls", {})
     return seen
 
@@ -94,7 +94,7 @@ def test_each_device_gets_its_own_back_end(device, backend, operation):
 
 def test_falling_back_on_a_gpu_warns_once_and_a_named_back_end_raises(monkeypatch):
     refusing = SimpleNamespace(refusal=lambda device: "the chip is too old")
-    modules = {"cuda": refusing, "triton": refusing, "reference": reference}
+    modules = {"cuda": refusing, "triton": refusing, "cpu": refusing, "reference": reference}
     monkeypatch.setattr(dispatch, "_module", modules.get)
     monkeypatch.setattr(dispatch, "_fastest", dispatch._fastest.__wrapped__)
     monkeypatch.setattr(dispatch, "_warned", set())

@@ -15,7 +15,7 @@ from fp4kit.formats.checks import check_choice
 OPERATIONS = ("quantize", "dequantize", "linear")
 REFERENCE = "reference"
 # Fastest first, each with the device type that it needs. That is known here, so that other devices never import it.
-BACKENDS: dict[str, str | None] = {"cuda": "cuda", "triton": "cuda", REFERENCE: None}
+BACKENDS: dict[str, str | None] = {"cuda": "cuda", "triton": "cuda", "cpu": "cpu", REFERENCE: None}
 
 _NATIVE_CAPABILITIES = (100, 120)  # The Blackwell chips that the triton back end multiplies natively on.
 

@@ -1,0 +1,64 @@
+// Our part of `linear` for many tokens: decoding a slab of weight rows for torch's GEMM, and finishing its sums.
+// The slab keeps the order of `decode_chunk`, which the staged x shares.
+#pragma once
+#include "products.h"
+
+typedef struct {
+  const Linear* problem;
+  const LinearData* data;
+  RowRange rows;
+  float* values;  // The slab, [rows, padded k], or its sums, [m, rows].
+} Slab;
+
+INLINE void store_chunk(Format format, PlainRow row, float* values) {
+  Floats weights[kChunkVectors];
+  decode_chunk(format, row.codes, row.scales, weights);
+  UNROLL
+  for (int i = 0; i < kChunkVectors; i++) {
+    memcpy(values + i * kLanes, weights + i, sizeof *weights);
+  }
+}
+
+INLINE void store_row(Format format, PlainRow row, int64_t count, float* values) {
+  for (; count >= kChunk; count -= kChunk, values += kChunk, row = next_chunk(format, row)) {
+    store_chunk(format, row, values);
+  }
+  if (count) {
+    const ShortChunk rest = short_chunk(format, row, count);
+    store_chunk(format, (PlainRow){rest.codes, rest.scales}, values);
+  }
+}
+
+static void decode_slab_row(const void* context, int64_t item, uint8_t* scratch) {
+  const Slab* slab = context;
+  const Linear* problem = slab->problem;
+  const RowRange at = {slab->rows.matrix, slab->rows.first + item, 1};
+  const PlainRow row = row_at(plain_rows(&problem->weight, &slab->data->weight, at, problem->k, scratch), 0);
+  float* values = slab->values + item * padded(problem->k);
+  if (problem->weight.format == kMxfp4) {
+    store_row(kMxfp4, row, problem->k, values);
+  } else {
+    store_row(kNvfp4, row, problem->k, values);
+  }
+}
+
+static Status decode_slab(const Linear* problem, const LinearData* data, const RowRange* rows, float* values,
+                          int threads) {
+  const Slab slab = {problem, data, *rows, values};
+  const int64_t scratch_bytes = gather_bytes(&problem->weight, 1, problem->k);
+  return run_loop((Loop){decode_slab_row, &slab, rows->count, rows->count * problem->k, scratch_bytes}, threads);
+}
+
+static void finish_slab_token(const void* context, int64_t token, uint8_t* scratch) {
+  const Slab* slab = context;
+  for (int64_t row = 0; row < slab->rows.count; row += kSegment) {
+    const RowRange part = {slab->rows.matrix, slab->rows.first + row, segment_size(slab->rows.count, row)};
+    finish(slab->problem, slab->data, part, token, slab->values + token * slab->rows.count + row);
+  }
+}
+
+static Status finish_slab(const Linear* problem, const LinearData* data, const RowRange* rows, float* sums,
+                          int threads) {
+  const Slab slab = {problem, data, *rows, sums};
+  return run_loop((Loop){finish_slab_token, &slab, problem->m, problem->m * rows->count, 0}, threads);
+}

@@ -1,0 +1,75 @@
+"""`linear`: one call of the kernels for a few tokens, and slabs through torch's GEMM for many."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from fp4kit.backends.cpu import descriptions, library, structures
+from fp4kit.backends.cpu.descriptions import addresses
+from fp4kit.backends.cpu.structures import linear_data
+from fp4kit.backends.interface import BoundLinear, LinearProblem
+from fp4kit.formats.layouts import ceil_div, round_up
+from fp4kit.formats.tensor import FP4Tensor
+
+SLAB_ELEMENTS_PER_THREAD = 1 << 20
+LEAST_SLAB_ROWS = 128  # The GEMM packs x again for every slab, and this many rows make up for it.
+
+_SLAB_ROW_MULTIPLE = 32
+
+_Multiply = Callable[[structures.Linear, bytes, int], int]
+
+
+def _gemm_keeps_float32() -> bool:
+    """`torch.set_float32_matmul_precision` can let it round its operands."""
+    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+
+
+def _slab_rows(n: int, k: int, threads: int) -> int:
+    """Slabs of about equal size, so that the last is not too thin to be efficient."""
+    slabs = ceil_div(n, max(LEAST_SLAB_ROWS, threads * SLAB_ELEMENTS_PER_THREAD // k))
+    return min(n, round_up(ceil_div(n, slabs), _SLAB_ROW_MULTIPLE))
+
+
+def _multiply_by_slabs(kernels: structures.Kernels, problem: structures.Linear, data: bytes, threads: int) -> int:
+    if not _gemm_keeps_float32():
+        return int(kernels.linear(problem, data, threads))
+    m, n, k = problem.m, problem.n, round_up(problem.k, kernels.chunk)
+    step = _slab_rows(n, k, threads)
+    empty = functools.partial(torch.empty, dtype=torch.float32, device="cpu")
+    staged, slab, sums = empty(problem.batch, m, k), empty(step, k), empty(m * step)
+    library.check(kernels.stage(problem, data, staged.data_ptr(), threads))
+    for matrix, x in enumerate(staged):
+        for first in range(0, n, step):
+            rows = structures.RowRange(matrix, first, min(step, n - first))
+            library.check(kernels.decode_slab(problem, data, rows, slab.data_ptr(), threads))
+            # Autocast leaves a call with `out` alone.
+            torch.mm(x, slab[: rows.count].T, out=sums[: m * rows.count].view(m, rows.count))
+            library.check(kernels.finish_slab(problem, data, rows, sums.data_ptr(), threads))
+    return 0
+
+
+def bind_linear(problem: LinearProblem) -> BoundLinear:
+    kernels, described = library.kernels(), descriptions.linear(problem)
+    multiply: _Multiply = kernels.linear
+    if problem.m > kernels.most_tokens:
+        multiply = functools.partial(_multiply_by_slabs, kernels)
+
+    def run(
+        x: torch.Tensor | FP4Tensor,
+        weight: FP4Tensor,
+        bias: torch.Tensor | None,
+        input_scale: torch.Tensor | None,
+        out: torch.Tensor,
+    ) -> None:
+        if isinstance(x, FP4Tensor):
+            of_x = (0, *addresses(x))
+        else:
+            of_x = (x.data_ptr(), 0, 0, 0 if input_scale is None else input_scale.data_ptr())
+        data = linear_data(*of_x, *addresses(weight), 0 if bias is None else bias.data_ptr(), out.data_ptr())
+        if status := multiply(described, data, torch.get_num_threads()):
+            library.check(status)
+
+    return run

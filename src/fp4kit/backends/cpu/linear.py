@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import torch
 
@@ -51,11 +52,15 @@ def _multiply_by_slabs(kernels: structures.Kernels, problem: structures.Linear, 
     return 0
 
 
-def bind_linear(problem: LinearProblem) -> BoundLinear:
-    kernels, described = library.kernels(), descriptions.linear(problem)
-    multiply: _Multiply = kernels.linear
+def _choose(problem: LinearProblem, kernels: structures.Kernels) -> _Multiply:
     if problem.m > kernels.most_tokens:
-        multiply = functools.partial(_multiply_by_slabs, kernels)
+        return functools.partial(_multiply_by_slabs, kernels)
+    in_integers = problem.m == 1 and problem.activation_format == problem.weight.format and kernels.packed_gemv
+    return cast(_Multiply, kernels.packed_gemv if in_integers else kernels.linear)
+
+
+def bind_linear(problem: LinearProblem) -> BoundLinear:
+    multiply, described = _choose(problem, library.kernels()), descriptions.linear(problem)
 
     def run(
         x: torch.Tensor | FP4Tensor,

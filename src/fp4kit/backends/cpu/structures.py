@@ -72,6 +72,7 @@ class RowRange(ctypes.Structure):
 
 # A call through any of these releases the GIL.
 _Convert = CFUNCTYPE(c_int, POINTER(Conversion), c_char_p, c_int)
+_Multiply = CFUNCTYPE(c_int, POINTER(Linear), c_char_p, c_int)
 _SlabStep = CFUNCTYPE(c_int, POINTER(Linear), c_char_p, POINTER(RowRange), c_void_p, c_int)
 
 
@@ -79,7 +80,8 @@ class Kernels(ctypes.Structure):
     _fields_ = (
         ("quantize", _Convert),
         ("dequantize", _Convert),
-        ("linear", CFUNCTYPE(c_int, POINTER(Linear), c_char_p, c_int)),
+        ("linear", _Multiply),
+        ("packed_gemv", _Multiply),
         ("stage", CFUNCTYPE(c_int, POINTER(Linear), c_char_p, c_void_p, c_int)),
         ("decode_slab", _SlabStep),
         ("finish_slab", _SlabStep),

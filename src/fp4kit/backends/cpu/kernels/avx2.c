@@ -1,4 +1,4 @@
-// The kernels for x86-64 with AVX2 and FMA. Only this file's functions use those, so the library loads without them.
+// The kernels for x86-64 with AVX2, FMA and F16C. Only this file uses those, so the library loads without them.
 //
 // A scale byte selects a table of the 16 codes times that scale, as bfloat16. Two byte shuffles look up the low and the
 // high bytes of 32 weights, and interleaving and widening them gives float32. No scale is left to multiply by.
@@ -16,17 +16,22 @@
 #include <string.h>
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
 #else
-#pragma GCC target("avx2,fma")
+#pragma GCC target("avx2,fma,f16c")
 #endif
 
 #include "formats.h"
 
-enum { kLanes = 8, kChunk = 64, kTileTokens = 4, kMostTokens = 48 };
+enum { kLanes = 8, kChunk = 64, kTileTokens = 6, kMostTokens = 24 };
 enum { kQuarter = kChunk / 4, kGroupVectors = 4 };
 
 typedef __m256 Floats;
+
+// One code a byte.
+typedef struct {
+  __m256i low, high;
+} Nibbles;
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   return _mm256_fmadd_ps(a, b, sum);
@@ -46,6 +51,12 @@ INLINE int element_at(int position) {
   const int half = position >> 2 & 1;
   const int lane = position & 3;
   return (2 * half + group) * kQuarter + 4 * lane + 2 * odd_byte + nibble;
+}
+
+INLINE Nibbles load_nibbles(const uint8_t* codes) {
+  const __m256i bytes = _mm256_loadu_si256((const __m256i*)codes);
+  const __m256i mask = _mm256_set1_epi8(kCodeMask);
+  return (Nibbles){_mm256_and_si256(bytes, mask), _mm256_and_si256(_mm256_srli_epi16(bytes, kCodeBits), mask)};
 }
 
 INLINE __m256i load_halves(const uint8_t* first, const uint8_t* second) {
@@ -69,17 +80,18 @@ INLINE const ScaledCodes* table_of(Format format, const uint8_t* scales, int qua
 }
 
 INLINE void decode_chunk(Format format, const uint8_t* codes, const uint8_t* scales, Floats* weights) {
-  const __m256i bytes = _mm256_loadu_si256((const __m256i*)codes);
-  const __m256i mask = _mm256_set1_epi8(kCodeMask);
-  const __m256i low = _mm256_and_si256(bytes, mask);
-  const __m256i high = _mm256_and_si256(_mm256_srli_epi16(bytes, kCodeBits), mask);
-  decode_group(_mm256_unpacklo_epi64(low, high), table_of(format, scales, 0), table_of(format, scales, 2), weights);
-  decode_group(_mm256_unpackhi_epi64(low, high), table_of(format, scales, 1), table_of(format, scales, 3),
-               weights + kGroupVectors);
+  const Nibbles nibbles = load_nibbles(codes);
+  const __m256i first = _mm256_unpacklo_epi64(nibbles.low, nibbles.high);
+  const __m256i second = _mm256_unpackhi_epi64(nibbles.low, nibbles.high);
+  decode_group(first, table_of(format, scales, 0), table_of(format, scales, 2), weights);
+  decode_group(second, table_of(format, scales, 1), table_of(format, scales, 3), weights + kGroupVectors);
 }
 
-#define KERNELS fp4kit_avx2
-#include "build.h"
+#include "avx2_gemv.h"
+#include "slabs.h"
+
+EXPORT const Kernels fp4kit_avx2 = {quantize,    dequantize,  linear, packed_gemv, stage,
+                                    decode_slab, finish_slab, kChunk, kMostTokens};
 
 #ifdef __clang__
 #pragma clang attribute pop

@@ -8,7 +8,7 @@
 
 // Callers pass constants to these functions, and each call must become code of its own.
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 64")
 // GCC unrolls a short loop before it tries to vectorise it, and then cannot.
 #define KEEP_LOOP _Pragma("GCC unroll 1")
 

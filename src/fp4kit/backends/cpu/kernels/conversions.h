@@ -1,4 +1,5 @@
-// `quantize` and `dequantize`. Floats pass through the stack a segment at a time, whatever their dtype and strides.
+// `quantize` and `dequantize`. Floats pass through a small buffer a segment at a time, whatever their dtype and
+// strides.
 #pragma once
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -7,59 +8,93 @@
 #include "recipes.h"
 #include "threads.h"
 
+enum { kBandRows = 32, kBandGap = 16 };
+
 typedef struct {
   const Conversion* problem;
   const ConversionData* data;
   _Atomic int32_t* maxima;  // The magnitude bits of each matrix's largest finite value.
 } Converting;
 
+// An item of work: one segment of a few rows. The gap between them keeps a column out of a single cache set.
 typedef struct {
-  int64_t matrix, row, column;
-  int count;
-} Segment;
+  RowRange rows;
+  int64_t column;
+  int columns;
+  float values[kBandRows][kSegment + kBandGap];
+} Band;
 
 INLINE int segment_size(int64_t k, int64_t column) {
   return least(kSegment, k - column);
 }
 
-static Segment load_segment(const Converting* job, int64_t item, float* values) {
-  const Conversion* problem = job->problem;
-  const int64_t in_a_row = ceil_div(problem->k, kSegment);
-  const int64_t row = item / in_a_row;
-  const int64_t column = item % in_a_row * kSegment;
-  const Segment segment = {row / problem->rows, row % problem->rows, column, segment_size(problem->k, column)};
-  const int64_t offset = offset_of(problem->dense.strides, segment.matrix, segment.row, column);
-  load_floats(&problem->dense, job->data->dense, offset, segment.count, values);
-  return segment;
+// A transposed x is read several rows at a time, or each cache line would be fetched for one element.
+INLINE int band_rows(const Conversion* problem) {
+  const Strides strides = problem->dense.strides;
+  return strides.column > 1 && strides.row < strides.column ? kBandRows : 1;
 }
 
-static void measure_segment(const void* context, int64_t item, uint8_t* scratch) {
+static void load_band_by_columns(const Dense* dense, const void* data, int64_t offset, Band* band) {
+  const Dense transposed = {dense->dtype, {.column = dense->strides.row}};
+  for (int column = 0; column < band->columns; column++) {
+    float values[kBandRows];
+    load_floats(&transposed, data, offset + column * dense->strides.column, band->rows.count, values);
+    for (int row = 0; row < band->rows.count; row++) {
+      band->values[row][column] = values[row];
+    }
+  }
+}
+
+static void load_band(const Converting* job, int64_t index, Band* band) {
+  const Conversion* problem = job->problem;
+  const int64_t across = ceil_div(problem->k, kSegment);
+  const int64_t down = ceil_div(problem->rows, band_rows(problem));
+  const int64_t first = index / across % down * band_rows(problem);
+  band->rows = (RowRange){index / across / down, first, least(band_rows(problem), problem->rows - first)};
+  band->column = index % across * kSegment;
+  band->columns = segment_size(problem->k, band->column);
+  const int64_t offset = offset_of(problem->dense.strides, band->rows.matrix, first, band->column);
+  if (band->rows.count == 1) {
+    load_floats(&problem->dense, job->data->dense, offset, band->columns, band->values[0]);
+  } else {
+    load_band_by_columns(&problem->dense, job->data->dense, offset, band);
+  }
+}
+
+static void measure_band(const void* context, int64_t index, uint8_t* scratch) {
   const Converting* job = context;
-  float values[kSegment];
-  const Segment segment = load_segment(job, item, values);
-  const int32_t found = largest_finite(values, segment.count);
-  _Atomic int32_t* maximum = job->maxima + segment.matrix;
+  Band* band = (Band*)scratch;
+  load_band(job, index, band);
+  int32_t found = 0;
+  for (int i = 0; i < band->rows.count; i++) {
+    found = larger(found, largest_finite(band->values[i], band->columns));
+  }
+  _Atomic int32_t* maximum = job->maxima + band->rows.matrix;
   int32_t known = atomic_load(maximum);
   while (found > known && !atomic_compare_exchange_weak(maximum, &known, found)) {
   }
 }
 
-static void quantize_segment(const void* context, int64_t item, uint8_t* scratch) {
+static void quantize_band(const void* context, int64_t index, uint8_t* scratch) {
   const Converting* job = context;
   const Conversion* problem = job->problem;
   const PackedData* out = &job->data->packed;
   const Format format = problem->packed.format;
-  float values[kSegment];
-  const Segment at = load_segment(job, item, values);
-  const float tensor_scale = tensor_scale_of(problem->packed.tensor_scale, out->tensor_scale, at.matrix, at.row);
-  const int64_t position = (at.matrix * problem->rows + at.row) * problem->k + at.column;
-  uint8_t* scales = out->scales + blocks_in(format, position);
-  encode(format, problem->recipe, values, at.count, tensor_scale, out->codes + position / 2, scales);
+  Band* band = (Band*)scratch;
+  load_band(job, index, band);
+  for (int i = 0; i < band->rows.count; i++) {
+    const int64_t row = band->rows.first + i;
+    const float tensor_scale = tensor_scale_of(problem->packed.tensor_scale, out->tensor_scale, band->rows.matrix, row);
+    const int64_t position = (band->rows.matrix * problem->rows + row) * problem->k + band->column;
+    uint8_t* scales = out->scales + blocks_in(format, position);
+    encode(format, problem->recipe, band->values[i], band->columns, tensor_scale, out->codes + position / 2, scales);
+  }
 }
 
-static Loop segment_loop(const Converting* job, void (*run)(const void*, int64_t, uint8_t*)) {
-  const int64_t rows = job->problem->batch * job->problem->rows;
-  return (Loop){run, job, rows * ceil_div(job->problem->k, kSegment), rows * job->problem->k, 0};
+static Status band_loop(const Converting* job, Step step, int threads) {
+  const Conversion* problem = job->problem;
+  const int64_t bands = problem->batch * ceil_div(problem->rows, band_rows(problem)) * ceil_div(problem->k, kSegment);
+  return run_loop((Loop){step, job, bands, problem->batch * problem->rows * problem->k, sizeof(Band)}, threads);
 }
 
 static Status derive_tensor_scales(const Conversion* problem, const ConversionData* data, int threads) {
@@ -67,7 +102,7 @@ static Status derive_tensor_scales(const Conversion* problem, const ConversionDa
   if (!job.maxima) {
     return kOutOfMemory;
   }
-  const Status status = run_loop(segment_loop(&job, measure_segment), threads);
+  const Status status = band_loop(&job, measure_band, threads);
   for (int64_t matrix = 0; matrix < problem->batch; matrix++) {
     data->packed.tensor_scale[matrix] = nvfp4_tensor_scale(job.maxima[matrix]);
   }
@@ -82,7 +117,7 @@ static Status quantize(const Conversion* problem, const ConversionData* data, in
   }
   const Status status = problem->derives_tensor_scale ? derive_tensor_scales(problem, data, threads) : kDone;
   const Converting job = {problem, data, NULL};
-  return status == kDone ? run_loop(segment_loop(&job, quantize_segment), threads) : status;
+  return status == kDone ? band_loop(&job, quantize_band, threads) : status;
 }
 
 // E8M0 spans all of float32, so its product with the tensor scale could leave the range: MXFP4 applies that last.

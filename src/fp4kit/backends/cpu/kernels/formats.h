@@ -7,7 +7,7 @@ enum { kCodes = 16, kCodeBits = 4, kCodeMask = 0xf, kCodeSign = 8, kByteValues =
 enum { kE2m1Max = 6, kE2m1TopExponent = 2, kE8m0Nan = 0xff };
 enum { kE4m3Max = 448, kE4m3TopExponent = 8, kE4m3MantissaBits = 3, kE4m3Bias = 7, kE4m3Sign = 0x80, kE4m3Nan = 0x7f };
 
-// Floats are converted this many at a time, on the stack. It is a multiple of every block and chunk.
+// Floats are converted this many at a time. It is a multiple of every block and chunk.
 enum { kSegment = 512 };
 
 // The 16 codes times one scale, as bfloat16 split into bytes. That is exact: no product has more than 6 significant

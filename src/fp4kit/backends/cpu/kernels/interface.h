@@ -84,6 +84,8 @@ typedef struct {
   Status (*quantize)(const Conversion*, const ConversionData*, int);
   Status (*dequantize)(const Conversion*, const ConversionData*, int);
   Status (*linear)(const Linear*, const LinearData*, int);
+  // `linear` for one token in the weight's own format. It is null in a build that has no faster way for that.
+  Status (*packed_gemv)(const Linear*, const LinearData*, int);
   // The steps around another library's GEMM: x to floats, some weight rows to floats, and their sums to `out`.
   Status (*stage)(const Linear*, const LinearData*, float* staged, int);
   Status (*decode_slab)(const Linear*, const LinearData*, const RowRange*, float* slab, int);

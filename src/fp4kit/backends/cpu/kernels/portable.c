@@ -33,5 +33,7 @@ INLINE void decode_chunk(Format format, const uint8_t* codes, const uint8_t* sca
   }
 }
 
-#define KERNELS fp4kit_portable
-#include "build.h"
+#include "slabs.h"
+
+EXPORT const Kernels fp4kit_portable = {quantize,    dequantize,  linear, NULL,       stage,
+                                        decode_slab, finish_slab, kChunk, kMostTokens};

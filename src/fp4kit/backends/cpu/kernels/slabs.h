@@ -10,6 +10,10 @@ typedef struct {
   float* values;  // The slab, [rows, padded k], or its sums, [m, rows].
 } Slab;
 
+static Status stage(const Linear* problem, const LinearData* data, float* staged, int threads) {
+  return stage_tiles(problem, data, staged, 1, threads);
+}
+
 INLINE void store_chunk(Format format, PlainRow row, float* values) {
   Floats weights[kChunkVectors];
   decode_chunk(format, row.codes, row.scales, weights);
@@ -20,12 +24,12 @@ INLINE void store_chunk(Format format, PlainRow row, float* values) {
 }
 
 INLINE void store_row(Format format, PlainRow row, int64_t count, float* values) {
-  for (; count >= kChunk; count -= kChunk, values += kChunk, row = next_chunk(format, row)) {
+  for (; count >= kChunk; count -= kChunk, values += kChunk, row = from_column(format, row, kChunk)) {
     store_chunk(format, row, values);
   }
   if (count) {
-    const ShortChunk rest = short_chunk(format, row, count);
-    store_chunk(format, (PlainRow){rest.codes, rest.scales}, values);
+    RowEnd end;
+    store_chunk(format, pad_row_end(format, row, count, &end), values);
   }
 }
 

@@ -42,7 +42,7 @@ static void work(void* argument) {
   }
   for (int64_t item, end; claim(team, &item, &end);) {
     for (; item < end; item++) {
-      loop.run(loop.context, item, scratch);
+      loop.step(loop.context, item, scratch);
     }
   }
   free(scratch);

@@ -2,8 +2,10 @@
 #pragma once
 #include "interface.h"
 
+typedef void (*Step)(const void* context, int64_t item, uint8_t* scratch);
+
 typedef struct {
-  void (*run)(const void* context, int64_t item, uint8_t* scratch);
+  Step step;
   const void* context;
   int64_t items;
   int64_t elements;       // Handled by all the items together. It decides whether other threads are worth waking.

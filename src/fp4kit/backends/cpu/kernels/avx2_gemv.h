@@ -1,0 +1,160 @@
+// One FP4 token times a weight of the same format, in integers. Doubled E2M1 values are integers from -12 to 12, so
+// the sum of 16 products is exact, and only the scales are floats. That takes half the instructions of products.h.
+//
+// A step is 128 columns, in two vectors of codes. The byte multiplication wants one operand unsigned, so weights are
+// looked up with 12 added, and the staged x carries what that adds to each sum. The sums of 16 columns come out in the
+// order 0 1 4 5 2 3 6 7, and the scales are shuffled to match.
+#pragma once
+#include "panels.h"
+#include "tokens.h"
+
+enum { kStepColumns = 128, kStepVectors = 2, kWeightOffset = 2 * kE2m1Max };
+
+// The low and the high nibbles of a vector of codes, as integers.
+typedef struct {
+  __m256i low, high;
+} Integers;
+
+typedef struct {
+  _Alignas(kCacheLine) Integers elements[kStepVectors];
+  __m256i excess;  // What kWeightOffset adds.
+  Floats scales;
+} StagedStep;
+
+typedef struct {
+  const Linear* problem;
+  const LinearData* data;
+  StagedStep* steps;  // [batch, steps]
+  float* tensor_scales;
+} StagedVectors;
+
+INLINE Integers doubled_elements(const uint8_t* codes, int offset) {
+  const __m128i doubled = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
+  const __m256i table = _mm256_add_epi8(_mm256_broadcastsi128_si256(doubled), _mm256_set1_epi8(offset));
+  const Nibbles nibbles = load_nibbles(codes);
+  return (Integers){_mm256_shuffle_epi8(table, nibbles.low), _mm256_shuffle_epi8(table, nibbles.high)};
+}
+
+INLINE __m256i add_pairs(__m256i words) {
+  return _mm256_madd_epi16(words, _mm256_set1_epi16(1));
+}
+
+// With the excess in them.
+INLINE __m256i step_sums(const uint8_t* codes, const Integers* x) {
+  __m256i of_eight[kStepVectors];
+  UNROLL
+  for (int i = 0; i < kStepVectors; i++) {
+    const Integers weights = doubled_elements(codes + i * sizeof(__m256i), kWeightOffset);
+    const __m256i low = _mm256_maddubs_epi16(weights.low, x[i].low);
+    const __m256i high = _mm256_maddubs_epi16(weights.high, x[i].high);
+    of_eight[i] = add_pairs(_mm256_add_epi16(low, high));
+  }
+  return add_pairs(_mm256_packs_epi32(of_eight[0], of_eight[1]));
+}
+
+// Byte 0 gives zero, which the contract allows.
+INLINE Floats e8m0_scales(const uint8_t* scales) {
+  int32_t four;
+  memcpy(&four, scales, sizeof four);
+  const __m256i shifted = _mm256_srlv_epi32(_mm256_set1_epi32(four), _mm256_setr_epi32(0, 0, 16, 16, 8, 8, 24, 24));
+  const __m256i bytes = _mm256_and_si256(shifted, _mm256_set1_epi32(UINT8_MAX));
+  const __m256i nan = _mm256_cmpeq_epi32(bytes, _mm256_set1_epi32(kE8m0Nan));
+  return (Floats)_mm256_or_si256(_mm256_slli_epi32(bytes, kMantissaBits), nan);
+}
+
+// The scales times 2^-8, which is what an E4M3 byte means as the low exponent and high mantissa bits of a float16.
+INLINE Floats e4m3_scales(const uint8_t* scales) {
+  enum { kLastPlace = 0x80, kTopExponentBit = 0x4000 };
+  const __m128i to_high_bytes = _mm_setr_epi8(-1, 0, -1, 1, -1, 4, -1, 5, -1, 2, -1, 3, -1, 6, -1, 7);
+  const __m128i shifted = _mm_srai_epi16(_mm_shuffle_epi8(_mm_loadl_epi64((const __m128i*)scales), to_high_bytes), 1);
+  const __m128i top = _mm_set1_epi16(kTopExponentBit);
+  const __m128i halves = _mm_andnot_si128(top, shifted);
+  // Only NaN's fields are all ones, and so carry into the bit that makes the float16 a NaN too.
+  const __m128i nan = _mm_and_si128(_mm_add_epi16(halves, _mm_set1_epi16(kLastPlace)), top);
+  return _mm256_cvtph_ps(_mm_or_si128(halves, nan));
+}
+
+INLINE Floats step_scales(Format format, const uint8_t* scales) {
+  return format == kMxfp4 ? e8m0_scales(scales) : e4m3_scales(scales);
+}
+
+static void stage_step(Format format, PlainRow x, StagedStep* step) {
+  static const uint8_t kZeroCodes[kStepColumns / 2];
+  // Undoes the doubling of both operands, and the factors of `e4m3_scales`.
+  const float correction = format == kMxfp4 ? 0x1p-2f : 0x1p14f;
+  for (int i = 0; i < kStepVectors; i++) {
+    step->elements[i] = doubled_elements(x.codes + i * sizeof(__m256i), 0);
+  }
+  step->excess = step_sums(kZeroCodes, step->elements);
+  step->scales = step_scales(format, x.scales) * correction;
+}
+
+static void stage_vector(const void* context, int64_t matrix, uint8_t* scratch) {
+  const StagedVectors* job = context;
+  const Format format = job->problem->weight.format;
+  const int64_t k = job->problem->k;
+  const Token token = open_token(job->problem, job->data, matrix, scratch);
+  StagedStep* step = job->steps + matrix * ceil_div(k, kStepColumns);
+  job->tensor_scales[matrix] = token.tensor_scale;
+  for (int64_t column = 0; column < k; column += kSegment) {
+    PackedSegment buffer;
+    PlainRow x = read_packed(&token, column, &buffer);
+    for (int left = segment_size(k, column); left > 0; left -= kStepColumns) {
+      RowEnd end;
+      stage_step(format, left < kStepColumns ? pad_row_end(format, x, left, &end) : x, step++);
+      x = from_column(format, x, least(left, kStepColumns));
+    }
+  }
+}
+
+INLINE Floats add_step(Format format, PlainRow row, const StagedStep* x, Floats total) {
+  const __m256i sums = _mm256_sub_epi32(step_sums(row.codes, x->elements), x->excess);
+  Floats scales = step_scales(format, row.scales) * x->scales;
+  if (format == kMxfp4) {
+    // A zero block may have any scale, and infinity times its sum would be NaN. A NaN passes, as the second operand.
+    scales = _mm256_min_ps(_mm256_set1_ps(FLT_MAX), scales);
+  }
+  return multiply_add(_mm256_cvtepi32_ps(sums), scales, total);
+}
+
+INLINE float row_total(Format format, PlainRow row, const StagedStep* x, int64_t columns, Lead lead) {
+  Floats total = {0};
+  for (; columns >= kStepColumns; columns -= kStepColumns, x++, row = from_column(format, row, kStepColumns)) {
+    prefetch(row, lead);
+    total = add_step(format, row, x, total);
+  }
+  if (columns) {
+    RowEnd end;
+    total = add_step(format, pad_row_end(format, row, columns, &end), x, total);
+  }
+  return sum_lanes(total);
+}
+
+static void multiply_panel_by_vector(const void* context, int64_t index, uint8_t* scratch) {
+  const Product* job = context;
+  const StagedVectors* staged = job->staged;
+  const int64_t k = job->problem->k;
+  const Panel panel = open_panel(job, index, scratch);
+  const StagedStep* x = staged->steps + panel.range.matrix * ceil_div(k, kStepColumns);
+  const Lead lead = lead_for(panel.rows, k);
+  float totals[kPanelRows];
+  for (int i = 0; i < panel.range.count; i++) {
+    const PlainRow row = row_at(panel.rows, i);
+    const bool is_mxfp4 = job->problem->weight.format == kMxfp4;
+    totals[i] = is_mxfp4 ? row_total(kMxfp4, row, x, k, lead) : row_total(kNvfp4, row, x, k, lead);
+    totals[i] *= staged->tensor_scales[panel.range.matrix];
+  }
+  finish(job->problem, job->data, panel.range, 0, totals);
+}
+
+static Status packed_gemv(const Linear* problem, const LinearData* data, int threads) {
+  const int64_t step_bytes = problem->batch * ceil_div(problem->k, kStepColumns) * sizeof(StagedStep);
+  const StagedVectors x = {problem, data, aligned_alloc(kCacheLine, step_bytes), calloc(problem->batch, sizeof(float))};
+  Status status = x.steps && x.tensor_scales ? token_loop(problem, data, stage_vector, &x, threads) : kOutOfMemory;
+  if (status == kDone) {
+    status = panel_loop(&(Product){problem, data, &x}, multiply_panel_by_vector, threads);
+  }
+  free(x.steps);
+  free(x.tensor_scales);
+  return status;
+}

@@ -20,22 +20,22 @@ class UnavailableError(Exception):
     """There is no library that can be called."""
 
 
-def _torch_openmp() -> ctypes._CFuncPtr | None:
-    """The function with which torch starts its own threads, looked up in the dynamic linker's order."""
+def _torch_openmp() -> object:
+    """The function with which torch starts its own threads, looked up in the dynamic linker's order, or None."""
     scopes = (ctypes.CDLL(path) for path in (None, torch._C.__file__) if torch.backends.openmp.is_available())
     return next((scope.GOMP_parallel for scope in scopes if hasattr(scope, "GOMP_parallel")), None)
 
 
 def load(path: Path) -> ctypes.CDLL:
     if not path.exists():
-        raise UnavailableError(f"its kernels are not built; {_REMEDY}")
+        raise UnavailableError(f"the kernels are not built; {_REMEDY}")
     try:
         library = ctypes.CDLL(str(path))
         digest = ctypes.c_uint64.in_dll(library, "fp4kit_source_digest").value
     except (OSError, ValueError) as error:
-        raise UnavailableError(f"its kernels cannot be loaded ({error}); {_REMEDY}") from error
+        raise UnavailableError(f"the kernels cannot be loaded ({error}); {_REMEDY}") from error
     if digest != sources.digest():
-        raise UnavailableError(f"its kernels were built from other sources; {_REMEDY}")
+        raise UnavailableError(f"the kernels were built from other sources; {_REMEDY}")
     library.fp4kit_use_openmp(_torch_openmp())
     return library
 

@@ -16,6 +16,15 @@ INLINE int64_t least(int64_t a, int64_t b) {
   return a < b ? a : b;
 }
 
+// These two are for values, where 32 bits keep a vector's lanes narrow.
+INLINE int32_t smaller(int32_t a, int32_t b) {
+  return a < b ? a : b;
+}
+
+INLINE int32_t larger(int32_t a, int32_t b) {
+  return a > b ? a : b;
+}
+
 INLINE int64_t ceil_div(int64_t a, int64_t b) {
   return (a + b - 1) / b;
 }

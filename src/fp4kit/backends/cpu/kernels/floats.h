@@ -36,11 +36,16 @@ INLINE uint32_t shift_rounding(uint32_t bits, int shift) {
   return (bits + (1u << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
 }
 
+// A small magnitude in units of 2^exponent, with ties to even. That is the anchor's last place, so the sum rounds to
+// it.
+INLINE int32_t nearest_multiple(float magnitude, int exponent) {
+  const float anchor = power_of_two(exponent + kMantissaBits);
+  return bits_of(magnitude + anchor) - bits_of(anchor);
+}
+
 // The exponent and mantissa fields nearest to a magnitude, in a type with subnormals and no upper limit.
 INLINE uint32_t narrow(float magnitude, int mantissa_bits, int bias) {
-  // The last place of this number is the type's smallest subnormal, so the addition does the rounding.
-  const float anchor = power_of_two(1 - bias - mantissa_bits + kMantissaBits);
-  const uint32_t subnormal = bits_of(magnitude + anchor) - bits_of(anchor);
+  const uint32_t subnormal = nearest_multiple(magnitude, 1 - bias - mantissa_bits);
   const uint32_t rebiased = bits_of(magnitude) - ((uint32_t)(kBias - bias) << kMantissaBits);
   return magnitude < power_of_two(1 - bias) ? subnormal : shift_rounding(rebiased, kMantissaBits - mantissa_bits);
 }
@@ -70,7 +75,7 @@ INLINE float from_float16(uint16_t value) {
 INLINE uint16_t to_float16(float value) {
   const int32_t magnitude = magnitude_bits(value);
   const int32_t fields = narrow(float_of(magnitude), kHalfMantissaBits, kHalfBias);
-  const int32_t saturated = fields < kHalfInfinity ? fields : kHalfInfinity;
+  const int32_t saturated = smaller(fields, kHalfInfinity);
   return (magnitude > kInfinityBits ? kHalfNan : saturated) | (bits_of(value) >> 16 & kHalfSign);
 }
 

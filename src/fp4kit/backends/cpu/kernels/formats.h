@@ -34,10 +34,13 @@ INLINE int64_t blocks_in(Format format, int64_t columns) {
   return format == kMxfp4 ? columns / kMxfp4Block : columns / kNvfp4Block;
 }
 
-// The code nearest to a magnitude, saturating. Each midpoint falls to its even neighbour, and NaN passes none of them.
+// The code nearest to a magnitude, saturating. NaN has code 0.
 INLINE int32_t to_e2m1(float magnitude) {
-  return (magnitude > 0.25f) + (magnitude >= 0.75f) + (magnitude > 1.25f) + (magnitude >= 1.75f) + (magnitude > 2.5f) +
-         (magnitude >= 3.5f) + (magnitude > 5.0f);
+  const int32_t bits = bits_of(magnitude);
+  const float bounded = float_of(smaller(bits, bits_of(kE2m1Max)) & -(bits <= kInfinityBits));
+  // The code is concave in the magnitude, with steps of 0.5, 1 and 2: the least of three lines.
+  return smaller(nearest_multiple(bounded, -1),
+                 smaller(nearest_multiple(bounded, 0) + 2, nearest_multiple(bounded, 1) + 4));
 }
 
 INLINE float from_e2m1(int32_t magnitude_code) {

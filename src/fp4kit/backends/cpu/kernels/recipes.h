@@ -15,14 +15,6 @@ enum { kCarryFrom1_75 = 0x200000, kCarryAbove1_75 = 0x1fffff, kCarryAbove1 = 0x7
 
 static const float kLeastE4m3 = 0x1p-9f;
 
-INLINE int32_t larger(int32_t a, int32_t b) {
-  return a > b ? a : b;
-}
-
-INLINE int32_t clamp(int32_t value, int32_t low, int32_t high) {
-  return value < low ? low : value > high ? high : value;
-}
-
 // As magnitude bits, like the next.
 INLINE int32_t largest(const float* values, int count) {
   int32_t found = 0;
@@ -50,7 +42,7 @@ INLINE int32_t mxfp4_scale(int32_t maximum, Recipe recipe) {
   const uint32_t carry = recipe == kEven ? kCarryFrom1_75 : recipe == kCeil ? kCarryAbove1 : 0;
   const int32_t byte = recipe == kRceil ? exponent_after(magnitude_bits(float_of(maximum) / kE2m1Max), kCarryAbove1)
                                         : exponent_after(maximum, carry) - kE2m1TopExponent;
-  return clamp(byte, 0, kHighestE8m0);
+  return smaller(larger(byte, 0), kHighestE8m0);
 }
 
 INLINE float nvfp4_tensor_scale(int32_t maximum) {
@@ -95,7 +87,7 @@ static double squared_error(const float* block, float factor) {
 static int32_t search_scale(const float* block, int32_t nearest, float tensor_scale) {
   int32_t best = nearest;
   double least_error = squared_error(block, tables.scales[kNvfp4][nearest] * tensor_scale);
-  const int32_t last = least(nearest + kSearchAbove, kHighestE4m3);
+  const int32_t last = smaller(nearest + kSearchAbove, kHighestE4m3);
   for (int32_t scale = larger(nearest - kSearchBelow, 1); scale <= last; scale++) {
     if (scale != nearest) {
       const double error = squared_error(block, tables.scales[kNvfp4][scale] * tensor_scale);

@@ -2,21 +2,43 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 SANITIZER ?= compute-sanitizer
-KERNELS = $(shell find src tests -name '*.cu' -o -name '*.cuh')
+CPU := src/fp4kit/backends/cpu
+CPU_SOURCES := $(wildcard $(CPU)/kernels/*)
+CPU_LIBRARY := $(CPU)/libkernels.abi3.so
+CPU_BUILDS ?= avx2 portable
+# Inductor spends its time in a compiler of its own, and calls the same operators as the other compile tests.
+CPU_SUITE := tests/cpu tests/faults tests/formats tests/ops tests/tasks -k 'not inductor'
+CHECKS := -fsanitize=address,undefined -fno-sanitize-recover=all
+KERNELS = $(shell find src tests -name '*.cu' -o -name '*.cuh') $(CPU_SOURCES)
 
-.PHONY: bench test sanitize lint format
+.PHONY: bench test test-fallbacks sanitize sanitize-cpu lint format
 
 bench: $(VENV)/.plots
 	$(BIN)/fp4kit bench $(ARGS)
 
-test: $(VENV)/.dev
+test: $(CPU_LIBRARY)
 	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+
+test-fallbacks: $(CPU_LIBRARY)
+	$(BIN)/python -m pytest --numprocesses 2 --cpu=portable $(CPU_SUITE) $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --cpu=reference $(CPU_SUITE) $(ARGS)
 
 sanitize: export PYTHONPATH := src:tests
 sanitize: $(VENV)/.dev
 	$(BIN)/python tests/cuda/sanitize.py --precompile
 	$(SANITIZER) --tool memcheck --error-exitcode 1 $(BIN)/python tests/cuda/sanitize.py $(ARGS)
 	$(SANITIZER) --tool racecheck --error-exitcode 1 $(BIN)/python tests/cuda/sanitize.py $(ARGS)
+
+# Python has no sanitizer of its own, so the runtime is loaded first, with the C++ one whose exceptions it intercepts.
+sanitize-cpu: $(VENV)/.dev
+	rm -rf build/sanitized
+	CFLAGS='-g $(CHECKS)' LDFLAGS='$(CHECKS)' $(BIN)/python setup.py --quiet build --build-base build/sanitized \
+		--build-lib build/sanitized/lib
+	for build in $(CPU_BUILDS); do \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest --capture=sys -o pythonpath='build/sanitized/lib tests' \
+			--cpu=$$build $(CPU_SUITE) $(ARGS) || exit; \
+	done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -28,6 +50,13 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(KERNELS)
+
+# Unlike pip, this shows the compiler's messages. Without a compiler it warns, and the tests run on the reference.
+$(CPU_LIBRARY): setup.py $(CPU_SOURCES) | $(VENV)/.dev
+	$(BIN)/python setup.py --quiet build_ext --inplace --force
+
+# This environment may have no setuptools, so installing again is how it gets changed kernels.
+$(VENV)/.plots: setup.py $(CPU_SOURCES)
 
 # One stamp per extra, written last, so that an interrupted install runs again. An environment whose pip does not
 # start was never finished, and is made anew.

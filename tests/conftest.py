@@ -1,4 +1,4 @@
-"""Fixtures that run one suite on the CPU's reference back end and on the GPU's kernels."""
+"""Fixtures that run one suite on the CPU's back end and on the GPU's."""
 
 import functools
 import os
@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fp4kit.backends.cpu import library
 from fp4kit.ops import dispatch
 from support.contract import BACKEND_OF
 
@@ -32,9 +33,27 @@ def pytest_addoption(parser):
         default="triton" if torch.version.hip else "cuda",
         help="the back end that the GPU tests run on",
     )
+    parser.addoption(
+        "--cpu",
+        choices=["avx2", "portable", "reference"],
+        help="run only the tests of a CPU back end, on this build of the kernels or as if none were built",
+    )
+
+
+def _choose_cpu(choice):
+    if choice == "reference":
+        library.PATH = library.PATH.with_name("not built")
+    elif choice is not None:
+        if choice not in ("portable", library.instruction_set()):
+            raise pytest.UsageError(f"--cpu={choice} needs a processor that has it")
+        library.instruction_set = lambda: choice
+        if reason := library.refusal(torch.device("cpu")):
+            raise pytest.UsageError(f"--cpu={choice} cannot run: {reason}")
+    BACKEND_OF["cpu"] = dispatch.backend_name("linear", "cpu")
 
 
 def pytest_configure(config):
+    _choose_cpu(config.getoption("cpu"))
     if config.getoption("backend") == "triton":
         BACKEND_OF["cuda"] = "triton"
         # Calls that name no back end must reach it too.
@@ -42,7 +61,15 @@ def pytest_configure(config):
         dispatch._fastest = functools.cache(lambda device: fastest(device).replace("cuda", "triton"))
 
 
+def _tests_the_cpu_kernels(item):
+    return item.path.parent.name == "cpu"
+
+
 def _is_for_the_other_back_end(item):
+    if choice := item.config.getoption("cpu"):
+        if _tests_the_cpu_kernels(item):
+            return choice == "reference"
+        return "device" not in item.fixturenames or item.get_closest_marker("gpu") is not None
     if BACKEND_OF["cuda"] == "cuda":
         return item.get_closest_marker("triton") is not None
     return item.path.parent.name == "cuda" and item.get_closest_marker("gpu") is not None
@@ -51,10 +78,11 @@ def _is_for_the_other_back_end(item):
 def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if _is_for_the_other_back_end(item)])
     items[:] = [item for item in items if not _is_for_the_other_back_end(item)]
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        if _tests_the_cpu_kernels(item) and BACKEND_OF["cpu"] != "cpu":
+            item.add_marker(pytest.mark.skip(reason="needs the CPU kernels to be built"))
 
 
 @pytest.fixture(autouse=True)

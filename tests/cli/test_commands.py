@@ -7,6 +7,7 @@ import torch
 import fp4kit
 from fp4kit.bench import bandwidth, headline, latency, layers, timing
 from fp4kit.cli.main import main
+from support.contract import BACKEND_OF
 
 
 @pytest.fixture(autouse=True)
@@ -48,8 +49,8 @@ def test_info_names_the_device_the_versions_and_the_back_ends(run):
     assert status == 0
     assert facts["device"]["type"] == "cpu"
     assert facts["versions"]["fp4kit"] == fp4kit.__version__
-    assert facts["backends"] == dict.fromkeys(("quantize", "dequantize", "linear"), "reference")
-    assert ["linear", "reference"] in [line.split() for line in run("info")[1].splitlines()]
+    assert facts["backends"] == dict.fromkeys(("quantize", "dequantize", "linear"), BACKEND_OF["cpu"])
+    assert ["linear", BACKEND_OF["cpu"]] in [line.split() for line in run("info")[1].splitlines()]
 
 
 def test_bench_prints_both_tables_draws_and_says_that_it_has_no_gpu(run, tmp_path):

@@ -92,6 +92,14 @@ def test_each_device_gets_its_own_back_end(device, backend, operation):
     assert dispatch.backend_name(operation, device) == backend
 
 
+@pytest.mark.parametrize(("fastest", "searches"), [("cpu", "cpu"), ("cuda", "reference"), ("triton", "reference")])
+def test_only_the_cpu_kernels_search_for_scales(monkeypatch, fastest, searches):
+    monkeypatch.setattr(dispatch, "_fastest", lambda device: fastest)
+    monkeypatch.setattr(dispatch, "choose", lambda device, name: name or fastest)
+    assert dispatch.choose_for_quantize(torch.device("cpu"), "nearest") == fastest
+    assert dispatch.choose_for_quantize(torch.device("cpu"), "search") == searches
+
+
 def test_falling_back_on_a_gpu_warns_once_and_a_named_back_end_raises(monkeypatch):
     refusing = SimpleNamespace(refusal=lambda device: "the chip is too old")
     modules = {"cuda": refusing, "triton": refusing, "cpu": refusing, "reference": reference}

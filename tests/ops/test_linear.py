@@ -162,14 +162,14 @@ def test_the_same_call_gives_the_same_bits(device, backend, m):
 def test_reference_does_not_depend_on_the_slab(format, layout, monkeypatch):
     monkeypatch.setattr(reference, "slab_elements", lambda device: 500)
     weight = random_fp4(format, (2, 272, 64), tensor_scale=(2, 272, 1), layout=layout)
-    checked_linear(random_floats((2, 3, 64)), weight, random_floats((2, 272)))
+    checked_linear(random_floats((2, 3, 64)), weight, random_floats((2, 272)), backend="reference")
 
 
 @pytest.mark.parametrize("layout", ["plain", "aiter", "prepared"])
 def test_reference_never_holds_the_widened_weight(layout):
     x, weight = random_floats((1, 2048)), random_fp4("mxfp4", (4096, 2048), layout=layout)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        fp4kit.linear(x, weight)
+        fp4kit.linear(x, weight, backend="reference")
     assert 0 < max(event.self_cpu_memory_usage for event in profile.function_events) < weight.shape.numel()
 
 

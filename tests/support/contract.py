@@ -3,11 +3,10 @@
 import torch
 
 import fp4kit
-from fp4kit.ops.dispatch import backend_name
 from support.makers import stored
 from support.truth import true_linear
 
-BACKEND_OF = {"cpu": backend_name("linear", "cpu"), "cuda": "cuda"}  # The CPU has the reference until it is built.
+BACKEND_OF = {"cpu": "reference", "cuda": "cuda"}  # conftest.py enters what is built, and what the options choose.
 BOUNDS = {torch.bfloat16: 3e-3, torch.float16: 5e-4, torch.float32: 2e-4}
 FP8_BOUND = 5e-3
 _SHORT_ROW = 8

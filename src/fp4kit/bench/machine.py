@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
+import re
+from pathlib import Path
 
 import torch
 
@@ -11,12 +13,19 @@ import fp4kit
 
 PACKAGES = ("triton", "cuda-bindings", "humming-kernels")
 
+_CPU_INFO = Path("/proc/cpuinfo")
+
 
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     threads = torch.get_num_threads()
-    return f"CPU ({platform.machine()}, {threads} thread{'s' if threads > 1 else ''})"
+    return f"CPU ({_processor_name()}, {threads} thread{'s' if threads > 1 else ''})"
+
+
+def _processor_name() -> str:
+    found = re.search(r"^model name\s*: (.+)$", _CPU_INFO.read_text() if _CPU_INFO.exists() else "", re.MULTILINE)
+    return found[1].strip() if found else platform.machine()
 
 
 def versions() -> dict[str, str | None]:

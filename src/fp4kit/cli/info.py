@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from fp4kit.backends.cpu import library
 from fp4kit.bench import machine
 from fp4kit.bench.timing import default_device
 from fp4kit.cli.output import JsonOption, print_json
@@ -16,8 +17,9 @@ def info(json: JsonOption = False) -> None:
     """Show the device, the versions, and the back end that each operation will use."""
     device = default_device()
     backends = {operation: backend_name(operation, device) for operation in OPERATIONS}
+    kernels = {"kernel_cache": _kernel_cache() if "cuda" in backends.values() else None, "cpu_kernels": _cpu_kernels()}
     sections: dict[str, Mapping[str, object]] = {
-        "device": _describe(device) | {"kernel_cache": _kernel_cache() if "cuda" in backends.values() else None},
+        "device": _describe(device) | kernels,
         "versions": machine.versions(),
         "backends": backends,
     }
@@ -40,6 +42,11 @@ def _describe(device: torch.device) -> dict[str, str | int | None]:
         facts["memory_mib"] = properties.total_memory >> 20
         facts["l2_mib"] = properties.L2_cache_size >> 20
     return facts
+
+
+def _cpu_kernels() -> str:
+    reason = library.refusal(torch.device("cpu"))
+    return library.instruction_set() if reason is None else f"none, so the CPU runs the slow reference: {reason}"
 
 
 def _kernel_cache() -> str:

@@ -73,6 +73,11 @@ def choose(device: torch.device, name: str | None = None) -> Backend:
     return _module(name)
 
 
+def choose_for_quantize(device: torch.device, recipe: str) -> Backend:
+    """The GPU back ends have no kernel for "search"."""
+    return choose(device, REFERENCE if recipe == "search" and _fastest(device) != "cpu" else None)
+
+
 def triton_takes_over(problem: LinearProblem, capability: int) -> bool:
     """From the cuda back end, which does not use Blackwell's FP4 tensor cores. One token has no need of them."""
     return capability in _NATIVE_CAPABILITIES and problem.m > 1 and problem.activation_format == problem.weight.format

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import fp4kit
-from fp4kit.bench import bandwidth, headline, latency, layers, timing
+from fp4kit.bench import bandwidth, baselines, headline, latency, layers, timing
 from fp4kit.bench.operands import Operands
-from fp4kit.bench.results import BF16, FLOOR, FP16, OURS
+from fp4kit.bench.results import BF16, FLOOR, FP16, OURS, Timing
 
 CPU = torch.device("cpu")
 
@@ -36,6 +36,24 @@ def test_the_layers_pass_their_checks(bench_device, dtype):
     assert_all_timed(comparisons, {OURS, FLOOR, dtype})
 
 
+def test_on_a_cpu_the_contenders_take_turns_and_no_failure_is_lost(monkeypatch):
+    order, dense_us = [], iter([9.0, 1.0, 4.0])
+    ours = iter([Timing(1.0), Timing(2.0), Timing(3.0, problem="wrong")])
+    monkeypatch.setattr(layers, "CPU_TURNS", 3)
+    monkeypatch.setattr(layers, "_time_linear", lambda *_: order.append(OURS) or next(ours))
+
+    def time_dense(self, x):
+        if self._weights[0].dtype != torch.bfloat16:
+            return Timing(1.0)
+        order.append(BF16)
+        return Timing(next(dense_us))
+
+    monkeypatch.setattr(baselines.Dense, "time", time_dense)
+    (comparison,) = layers.run(CPU, [(8, 32)], [1], ["nvfp4"])
+    assert order == [BF16, OURS] * 3
+    assert (comparison.cases[0].timings[BF16].us, comparison.cases[0].timings[OURS].problem) == (4.0, "wrong")
+
+
 @pytest.mark.parametrize("make", [headline.mm_workload, headline.gemv_workload])
 def test_weights_use_all_16_codes_in_both_nibbles(make):
     codes, _ = make(Operands(CPU), 64, 64, 64).weight.to_packed()
@@ -59,6 +77,7 @@ def test_quantize_counts_the_bytes_that_each_recipe_must_move(bench_device):
     }
     for case in found.cases:
         assert case.fraction_of_copy == pytest.approx(case.nbytes / case.us / 1e3 / found.copy_gb_per_s)
+        assert (case.reference_us is not None) == (bench_device == CPU)
 
 
 def test_a_wrong_quantizer_gets_no_figure(monkeypatch):

@@ -9,9 +9,12 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor
+from fp4kit.backends import reference
 from fp4kit.bench.measure import measure, progress
 from fp4kit.bench.operands import Operands
 from fp4kit.bench.timing import cold_clones, time_calls
+from fp4kit.formats.layouts import PLAIN
+from fp4kit.formats.spec import FORMATS
 
 SHAPE = (8192, 8192)
 CHECKED_ROWS = 128
@@ -25,6 +28,7 @@ class QuantizeSpeed:
     us: float | None
     fraction_of_copy: float | None
     problem: str | None
+    reference_us: float | None = None  # On a CPU, where the reference is what an install without kernels runs.
 
 
 @dataclass(frozen=True)
@@ -61,9 +65,9 @@ def _time_quantize(
     source = None if format == "mxfp4" else "derived" if tensor_scale is None else "given"
     progress.info("Timing quantize to %s%s", format, f" with a {source} tensor scale" if source else "")
 
-    # The CPU quantizes a sample of the rows. With the largest value among them, it derives the same tensor scale.
+    # The reference quantizes a sample of the rows. With the largest value among them, it derives the same tensor scale.
     rows = [*range(0, len(x), max(1, len(x) // CHECKED_ROWS)), int(x.abs().amax(dim=1).argmax())]
-    expected = fp4kit.quantize(x[rows].cpu(), format, tensor_scale=None if tensor_scale is None else tensor_scale.cpu())
+    expected = _by_reference(x[rows].cpu(), format, None if tensor_scale is None else tensor_scale.cpu())
     timing = measure(
         lambda: (partial(fp4kit.quantize, copy, format, tensor_scale=tensor_scale) for copy in inputs),
         x.device,
@@ -75,7 +79,15 @@ def _time_quantize(
     written = len(x) * sum(part.shape[1] for part in expected.to_packed())
     nbytes = reads * x.nbytes + written
     fraction = nbytes / timing.us / copy_bytes_per_us if timing.us and not timing.problem else None
-    return QuantizeSpeed(format, source, nbytes, timing.us, fraction, timing.problem)
+    reference_calls = [partial(_by_reference, copy, format, tensor_scale) for copy in inputs]
+    reference_us = time_calls(reference_calls, x.device)[0] if x.is_cpu else None
+    return QuantizeSpeed(format, source, nbytes, timing.us, fraction, timing.problem, reference_us)
+
+
+def _by_reference(x: torch.Tensor, format: str, tensor_scale: torch.Tensor | None) -> FP4Tensor:
+    spec, given = FORMATS[format], None if tensor_scale is None else tensor_scale.view(1, 1, 1)
+    codes, scales, scale = reference.quantize(x[None], spec, spec.recipes[0], given)
+    return FP4Tensor(codes[0], scales[0], None if scale is None else scale.view(()), spec, PLAIN, PLAIN)
 
 
 def _require_equal(result: FP4Tensor, rows: list[int], expected: FP4Tensor) -> float:
@@ -84,5 +96,5 @@ def _require_equal(result: FP4Tensor, rows: list[int], expected: FP4Tensor) -> f
     if result.tensor_scale is not None and expected.tensor_scale is not None:
         pairs.append((result.tensor_scale, expected.tensor_scale))
     if not all(torch.equal(part.cpu(), wanted) for part, wanted in pairs):
-        raise ArithmeticError("the result differs from the CPU's")
+        raise ArithmeticError("the result differs from the reference's")
     return 0.0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,11 +22,14 @@ FORMATS = ("mxfp4", "nvfp4")
 # What a CPU gets through in about a minute.
 CPU_SHAPES = ((4096, 4096),)
 CPU_ROWS = (1, 16, 64, 256)
+CPU_TURNS = 5  # Other work on the machine comes and goes, so the contenders take turns.
 
 DTYPES = {BF16: torch.bfloat16, FP16: torch.float16}
 BOUNDS = {torch.bfloat16: 3e-3, torch.float16: 5e-4}
 FP8_BOUND = 5e-3
 ACTIVATIONS: dict[str, tuple[str | None, ...]] = {"mxfp4": (None, "fp8", "mxfp4"), "nvfp4": (None,)}
+
+_Contenders = dict[Hashable, Callable[[], Timing]]
 
 
 @dataclass(frozen=True)
@@ -89,31 +92,53 @@ def _make_layer(operands: Operands, n: int, k: int, formats: Sequence[str], dtyp
 def _compare(
     layer: Layer, rows: Sequence[int], dtype: str, operands: Operands
 ) -> Iterator[tuple[str, str | None, Case]]:
-    """Makes the copies of each weight once, and times each peer once, however many cases show it."""
+    """Makes the copies of each weight once, and times each peer once a turn, however many cases show it."""
     n, k = layer.dense.shape
     dense: dict[str, baselines.Dense | baselines.DenseFP8] = {dtype: baselines.Dense(layer.dense)}
     if baselines.DenseFP8.supports(layer.dense):
         dense[CUBLAS_FP8] = baselines.DenseFP8(layer.dense)
-    floors = {format: baselines.read_floor(weight) for format, weight in layer.packed.items()}
     prepared = {format: cold_weights(weight.prepare()) for format, weight in layer.packed.items()}
 
     for m in rows:
         x = operands.normal(m, k, dtype=layer.dense.dtype)
-        dense_timings = {name: baseline.time(x) for name, baseline in dense.items()}
+        contenders: _Contenders = {name: partial(baseline.time, x) for name, baseline in dense.items()}
         for format, weight in layer.packed.items():
-            unrounded = truth(x, weight)
-            peers = {name: peer.time(x, unrounded) for (of, name), peer in layer.peers.items() if of == format}
+            contenders |= _contenders_with(x, weight, prepared[format], layer)
+        found = _in_turns(contenders, CPU_TURNS if x.is_cpu else 1)
+        for format in layer.packed:
             for activations in ACTIVATIONS[format]:
-                expected = truth(x, weight, activations) if activations else unrounded
-                timings = {OURS: _time_linear(x, prepared[format], activations, expected), FLOOR: floors[format]}
-                timings |= dense_timings
+                timings = {OURS: found[format, OURS, activations], FLOOR: found[format, FLOOR]}
+                timings |= {name: found[name] for name in dense}
                 # Each row shows the Humming that does the most similar work.
                 rival = HUMMING_FP8 if activations else HUMMING
-                if rival in peers:
-                    timings[rival] = peers[rival]
+                if (format, rival) in found:
+                    timings[rival] = found[format, rival]
                 yield format, activations, finish_case(_name(format, activations), {"M": m, "N": n, "K": k}, timings)
     for peer in layer.peers.values():
         peer.release()
+
+
+def _contenders_with(x: torch.Tensor, weight: FP4Tensor, prepared: Sequence[FP4Tensor], layer: Layer) -> _Contenders:
+    format, unrounded = weight.format, truth(x, weight)
+    contenders: _Contenders = {(format, FLOOR): partial(baselines.read_floor, weight)}
+    for (of, name), peer in layer.peers.items():
+        if of == format:
+            contenders[format, name] = partial(peer.time, x, unrounded)
+    for activations in ACTIVATIONS[format]:
+        expected = truth(x, weight, activations) if activations else unrounded
+        contenders[format, OURS, activations] = partial(_time_linear, x, prepared, activations, expected)
+    return contenders
+
+
+def _in_turns(contenders: _Contenders, turns: int) -> dict[Hashable, Timing]:
+    """Each contender's median turn, or one that failed."""
+    rounds = [{name: time() for name, time in contenders.items()} for _ in range(turns)]
+
+    def typical(timings: list[Timing]) -> Timing:
+        failed = [timing for timing in timings if timing.problem]
+        return failed[0] if failed else sorted(timings, key=lambda timing: timing.us or 0)[turns // 2]
+
+    return {name: typical([timings[name] for timings in rounds]) for name in contenders}
 
 
 def _time_linear(

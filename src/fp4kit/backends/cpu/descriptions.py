@@ -22,7 +22,7 @@ def _offsets(digits: Digits, count: int) -> ctypes.Array[ctypes.c_int64]:
     indices, offsets = np.arange(count, dtype=np.int64), np.zeros(count, dtype=np.int64)
     for digit in digits:
         offsets += indices // digit.divisor % (digit.radix or count) * digit.stride
-    return (ctypes.c_int64 * count).from_buffer(offsets)
+    return (ctypes.c_int64 * count).from_buffer(offsets.data)
 
 
 def _bytes(layout: Layout, strides: Strides, rows: int, columns: int, format: Format) -> structures.Bytes:

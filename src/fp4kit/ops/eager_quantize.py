@@ -34,7 +34,7 @@ def quantize(x: torch.Tensor, format: Format, recipe: str, tensor_scale: torch.T
     if x.numel() == 0:
         return blank_parts(x, format, tensor_scale)
     *leading, k = x.shape
-    backend = dispatch.choose(x.device, dispatch.REFERENCE if recipe == "search" else None)
+    backend = dispatch.choose_for_quantize(x.device, recipe)
     given = None if tensor_scale is None else row_scale_as_batch(tensor_scale, x.shape)
     codes, scales, scale = backend.quantize(x.reshape(math.prod(leading[:-1]), -1, k), format, recipe, given)
     derived = scale.view(_derived_scale_shape(x)) if scale is not None and given is None else None

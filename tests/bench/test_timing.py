@@ -73,6 +73,14 @@ def test_a_slow_call_on_the_cpu_is_timed_once(monkeypatch):
     assert timing.time_calls([lambda: "result"], CPU) == (2e6, "result")
 
 
+def test_the_cpu_rotates_through_copies_that_total_three_times_its_cache(monkeypatch):
+    monkeypatch.setattr(timing, "last_cache_bytes", lambda device: 1000)
+    monkeypatch.setattr(timing, "CPU_SECONDS", 60)
+    used = []
+    timing.time_calls([lambda copy=copy: used.append(copy) for copy in range(timing.cold_copies(500, CPU))], CPU)
+    assert used == [1, 2, 3, 4, 5, 0] * 4
+
+
 def test_host_time_is_per_call_and_leaves_out_the_first(monkeypatch):
     durations = []
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(durations)))

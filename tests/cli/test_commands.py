@@ -15,6 +15,7 @@ def small_and_on_the_cpu(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(timing, "CPU_SECONDS", 0)
+    monkeypatch.setattr(timing, "MAX_COPIES", 3)
     monkeypatch.setattr(headline, "MM_SHAPES", ((4, 64, 64), (8, 128, 64)))
     monkeypatch.setattr(headline, "GEMV_SHAPES", ((32, 64, 2),))
     monkeypatch.setattr(layers, "CPU_SHAPES", ((32, 64),))
@@ -88,7 +89,7 @@ def test_layers_follows_its_options(run):
     status, out, _ = run("bench layers --m 5 --m 2 --shape 24,48 --format nvfp4 --dtype fp16 --json")
     assert status == 0
     assert shapes_of(out) == {"nvfp4": [(2, 24, 48), (5, 24, 48)]}
-    assert "fp16" in json.loads(out)["comparisons"][0]["cases"][0]["speedup"]
+    assert set(json.loads(out)["comparisons"][0]["cases"][0]["speedup"]) == {"fp16", "fp32", "best"}
 
 
 def test_layers_on_the_cpu_says_that_it_runs_a_part_and_sums_up_both_formats(run, tmp_path):

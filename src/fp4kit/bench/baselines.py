@@ -26,6 +26,7 @@ class Dense:
         self._weights = cold_clones(weight)
 
     def time(self, x: torch.Tensor) -> Timing:
+        x = x.to(self._weights[0].dtype)
         return measure(lambda: (partial(torch.mm, x, weight.T) for weight in self._weights), x.device)
 
 

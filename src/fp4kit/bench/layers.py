@@ -13,7 +13,19 @@ from fp4kit import FP4Tensor
 from fp4kit.bench import baselines, humming_peer
 from fp4kit.bench.measure import each_row_within, finish_case, measure, truth
 from fp4kit.bench.operands import Operands, cold_weights
-from fp4kit.bench.results import BF16, CUBLAS_FP8, FLOOR, FP16, HUMMING, HUMMING_FP8, OURS, Case, Comparison, Timing
+from fp4kit.bench.results import (
+    BF16,
+    CUBLAS_FP8,
+    FLOOR,
+    FP16,
+    FP32,
+    HUMMING,
+    HUMMING_FP8,
+    OURS,
+    Case,
+    Comparison,
+    Timing,
+)
 
 SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # Llama-3-8B's, as (N, K).
 ROWS = (1, 16, 64, 256, 4096)
@@ -95,6 +107,8 @@ def _compare(
     """Makes the copies of each weight once, and times each peer once a turn, however many cases show it."""
     n, k = layer.dense.shape
     dense: dict[str, baselines.Dense | baselines.DenseFP8] = {dtype: baselines.Dense(layer.dense)}
+    if layer.dense.is_cpu:
+        dense[FP32] = baselines.Dense(layer.dense.float())  # Most processors have no faster type.
     if baselines.DenseFP8.supports(layer.dense):
         dense[CUBLAS_FP8] = baselines.DenseFP8(layer.dense)
     prepared = {format: cold_weights(weight.prepare()) for format, weight in layer.packed.items()}

@@ -14,6 +14,8 @@ import fp4kit
 PACKAGES = ("triton", "cuda-bindings", "humming-kernels")
 
 _CPU_INFO = Path("/proc/cpuinfo")
+_CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_ASSUMED_CACHE_KIB = 32 << 10
 
 
 def device_name(device: torch.device) -> str:
@@ -26,6 +28,14 @@ def device_name(device: torch.device) -> str:
 def _processor_name() -> str:
     found = re.search(r"^model name\s*: (.+)$", _CPU_INFO.read_text() if _CPU_INFO.exists() else "", re.MULTILINE)
     return found[1].strip() if found else platform.machine()
+
+
+def last_cache_bytes(device: torch.device) -> int:
+    """The size of the cache nearest to memory: a GPU's L2, and usually a CPU's L3."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).L2_cache_size)
+    sizes = (int(path.read_text().rstrip("K\n")) for path in _CPU_CACHES.glob("index*/size"))
+    return max(sizes, default=_ASSUMED_CACHE_KIB) << 10
 
 
 def versions() -> dict[str, str | None]:

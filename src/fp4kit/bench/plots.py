@@ -19,6 +19,7 @@ COLOURS = {
     FLOOR: "#c8c8c8",
     results.BF16: "#555555",
     results.FP16: "#555555",
+    results.FP32: "#d55e00",
     results.CUBLAS_FP8: "#009e73",
     results.HUMMING: "#e69f00",
     results.HUMMING_FP8: "#cc79a7",

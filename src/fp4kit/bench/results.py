@@ -10,12 +10,13 @@ OURS = "fp4kit"
 FLOOR = "read floor"
 BF16 = "bf16"
 FP16 = "fp16"
+FP32 = "fp32"
 CUBLAS_FP8 = "cuBLAS FP8"
 HUMMING = "Humming"
 HUMMING_FP8 = "Humming FP8"
 BEST = "best"
 
-CONTENDERS = (OURS, FLOOR, BF16, FP16, CUBLAS_FP8, HUMMING, HUMMING_FP8)
+CONTENDERS = (OURS, FLOOR, BF16, FP16, FP32, CUBLAS_FP8, HUMMING, HUMMING_FP8)
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,9 @@ class Case:
         """Microseconds by contender. The time of a wrong result does not count."""
         times = {name: timing.us for name, timing in self.timings.items() if timing.us and not timing.problem}
         dense = times.get(BF16) or times.get(FP16)
-        if dense and HUMMING in times:
-            times[BEST] = min(dense, times[HUMMING])
+        rival = times.get(HUMMING) or times.get(FP32)  # The first on a GPU, the second on a CPU.
+        if dense and rival:
+            times[BEST] = min(dense, rival)
         return times
 
 

@@ -13,6 +13,7 @@ from fp4kit.bench.results import BEST, CONTENDERS, FLOOR, OURS, Comparison, mean
 
 MISSING = "-"
 FAILED = "failed"
+CPU_BEST_LEGEND = "'best' is the faster of torch's two dense products, shape by shape."
 LEGEND = "Times are in µs. '÷ floor' is fp4kit's time over the read floor; 'vs' is fp4kit's speed-up over a peer."
 BEST_LEGEND = "'best' is the faster of torch's dense product and Humming, shape by shape."
 
@@ -50,10 +51,15 @@ def bandwidth_table(bandwidth: Bandwidth) -> Table:
     rows, columns = bandwidth.shape
     title = f"quantize, {rows} x {columns} bf16; a copy moves {bandwidth.copy_gb_per_s:.0f} GB/s"
     table = _table(title, ["format", "tensor scale", "MB moved", "µs", "of copy bandwidth"])
+    if any(case.reference_us for case in bandwidth.cases):
+        table.add_column("vs reference", justify="right")
     for case in bandwidth.cases:
         fraction = MISSING if case.fraction_of_copy is None else f"{case.fraction_of_copy:.1%}"
         us = FAILED if case.problem else _number(case.us)
-        table.add_row(case.format, case.tensor_scale or MISSING, f"{case.nbytes / 1e6:.1f}", us, fraction)
+        cells = [case.format, case.tensor_scale or MISSING, f"{case.nbytes / 1e6:.1f}", us, fraction]
+        if case.reference_us and case.us and not case.problem:
+            cells.append(_number(case.reference_us / case.us, "x"))
+        table.add_row(*cells)
     return table
 
 

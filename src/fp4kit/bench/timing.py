@@ -1,4 +1,4 @@
-"""Clocks: graph replay over cold weights on a GPU, wall time on a CPU, host time, and the read floor."""
+"""Clocks: graph replay on a GPU and wall time on a CPU, both over cold weights; host time, and the read floor."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
+
+from fp4kit.bench.machine import last_cache_bytes
 
 T = TypeVar("T")
 
@@ -41,11 +43,8 @@ def synchronize(device: torch.device) -> None:
 
 
 def cold_copies(nbytes: int, device: torch.device | None = None) -> int:
-    """How many copies of a weight to rotate through, so that each has left the L2 when its turn comes again."""
-    device = device or default_device()
-    if device.type != "cuda":
-        return 1
-    cold_bytes: int = COLD_L2_MULTIPLE * torch.cuda.get_device_properties(device).L2_cache_size
+    """How many copies of a weight to rotate through, so that each has left the cache when its turn comes again."""
+    cold_bytes = COLD_L2_MULTIPLE * last_cache_bytes(device or default_device())
     return min(max(math.ceil(cold_bytes / nbytes), 2), MAX_COPIES)
 
 
@@ -56,7 +55,7 @@ def cold_clones(tensor: torch.Tensor) -> list[torch.Tensor]:
 def time_calls(calls: Sequence[Callable[[], T]], device: torch.device) -> tuple[float, T]:
     """Microseconds per call, and what the last timed call returned. Each of `calls` reads its own weight."""
     if device.type != "cuda":
-        return _time_on_cpu(calls[0])
+        return _time_on_cpu(calls)
     with torch.cuda.device(device):
         return _time_in_graph(calls)
 
@@ -84,10 +83,7 @@ def read_floor_us(nbytes: int, device: torch.device) -> float:
     """The time of a kernel that only reads `nbytes` once."""
     vectors = math.ceil(nbytes / VECTOR_BYTES)
     buffers = cold_clones(torch.randint(256, (vectors * VECTOR_BYTES,), dtype=torch.uint8, device=device))
-    if device.type != "cuda":
-        return time_calls([buffers[0].view(torch.int64).sum], device)[0]
-
-    if torch.version.hip:
+    if device.type != "cuda" or torch.version.hip:
         return time_calls([buffer.view(torch.int64).sum for buffer in buffers], device)[0]
 
     # A CPU build of torch has no CUDA bindings.
@@ -139,9 +135,10 @@ def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
     return float(start.elapsed_time(end)) * 1e3
 
 
-def _time_on_cpu(call: Callable[[], T]) -> tuple[float, T]:
+def _time_on_cpu(calls: Sequence[Callable[[], T]]) -> tuple[float, T]:
     seconds: list[float] = []
     while True:
+        call = calls[(len(seconds) + 1) % len(calls)]  # The check has just brought the first weight into the cache.
         start = time.perf_counter()
         result = call()
         seconds.append(time.perf_counter() - start)

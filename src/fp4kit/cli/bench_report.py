@@ -48,7 +48,7 @@ def print_comparisons(
             print_table(tables.comparison_table(summary, means_only=True))
         print(tables.LEGEND)
         if tables.has_best(comparisons):
-            print(tables.BEST_LEGEND)
+            print(tables.BEST_LEGEND if device.type == "cuda" else tables.CPU_BEST_LEGEND)
     if device.type == "cuda" and not humming_peer.available(device):
         note("Humming is not installed. To compare with it: pip install humming-kernels")
     for comparison in comparisons:

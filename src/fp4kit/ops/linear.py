@@ -35,7 +35,7 @@ def linear(
             `[..., M, 1]`. By default each row gets its own.
         out_dtype: by default that of `out`, else that of `x`, or bfloat16 for an `FP4Tensor`.
         out: receives the result. It may have any strides, and must overlap no input.
-        backend: "cuda" or "reference". By default the fastest that can run on the device.
+        backend: "cuda", "triton", "cpu" or "reference". By default the fastest that can run on the device.
     """
     needs_grad = is_grad_enabled() and (
         getattr(x, "requires_grad", False)

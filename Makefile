@@ -2,12 +2,14 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 SANITIZER ?= compute-sanitizer
+# cuda-bindings probes the driver for functions that it may lack, and each miss would count as an error.
+SANITIZER_OPTIONS := --error-exitcode 1 --report-api-errors no
 CPU := src/fp4kit/backends/cpu
 CPU_SOURCES := $(wildcard $(CPU)/kernels/*)
 CPU_LIBRARY := $(CPU)/libkernels.abi3.so
 CPU_BUILDS ?= avx2 portable
 # Inductor spends its time in a compiler of its own, and calls the same operators as the other compile tests.
-CPU_SUITE := tests/cpu tests/faults tests/formats tests/ops tests/tasks -k 'not inductor'
+CPU_SUITE := tests/cpu tests/faults tests/formats tests/moe tests/ops tests/tasks -k 'not inductor'
 CHECKS := -fsanitize=address,undefined -fno-sanitize-recover=all
 KERNELS = $(shell find src tests -name '*.cu' -o -name '*.cuh') $(CPU_SOURCES)
 
@@ -26,8 +28,8 @@ test-fallbacks: $(CPU_LIBRARY)
 sanitize: export PYTHONPATH := src:tests
 sanitize: $(VENV)/.dev
 	$(BIN)/python tests/cuda/sanitize.py --precompile
-	$(SANITIZER) --tool memcheck --error-exitcode 1 $(BIN)/python tests/cuda/sanitize.py $(ARGS)
-	$(SANITIZER) --tool racecheck --error-exitcode 1 $(BIN)/python tests/cuda/sanitize.py $(ARGS)
+	$(SANITIZER) $(SANITIZER_OPTIONS) --tool memcheck $(BIN)/python tests/cuda/sanitize.py $(ARGS)
+	$(SANITIZER) $(SANITIZER_OPTIONS) --tool racecheck $(BIN)/python tests/cuda/sanitize.py $(ARGS)
 
 # Python has no sanitizer of its own, so the runtime is loaded first, with the C++ one whose exceptions it intercepts.
 sanitize-cpu: $(VENV)/.dev

@@ -9,12 +9,16 @@ from torch import bfloat16, float16, float32
 from fp4kit.backends.cuda import conversions
 from fp4kit.backends.cuda.chip import H100
 from fp4kit.backends.cuda.compiler import KERNELS, compile_source
+from fp4kit.backends.cuda.moe_launches import MoELaunches
+from fp4kit.backends.cuda.moe_planner import choose_moe_plan
 from fp4kit.backends.cuda.planner import choose_plan
 from fp4kit.backends.cuda.plans import FP8
 from fp4kit.backends.cuda.products import product_launches
 from fp4kit.bench import headline, layers
 from support.cases import Case
+from support.experts import SILU
 from support.machine_code import dump, parameter_bytes, parse, writes_under_running_wgmma
+from support.moe_plans import large_problem
 from support.plans import OTHER_CHIPS, all_candidates, covering, for_each_plan
 
 pytest.importorskip("cuda.bindings.nvrtc")
@@ -78,6 +82,16 @@ def _conversions(chip, cases):
             yield name, conversions.largest_finite_launch(problem.x, (1, case.m, case.k), chip.sms), None
 
 
+def _experts(chip, problems):
+    for problem in problems:
+        launches = MoELaunches(problem, choose_moe_plan(problem, chip))
+        name = f"{problem.tokens}-tokens-{problem.experts}-experts-{problem.gate_up.weight.format.name}"
+        for product in launches.products:
+            for launch in product_launches(product.problem, product.plan, chip, product.grouping):
+                yield f"{name}-{product.grouping.schedule.name}", launch, product.plan
+        yield from ((name, launch, None) for launch in (launches.route(), launches.combine()))
+
+
 def _builds():
     """(chip, launch, plan) for each distinct kernel."""
     common = [(Case(64, 64, 8192, "mxfp4", "aiter"), "even"), (Case(64, 64, 8192, "nvfp4", "tiled"), "nearest")]
@@ -91,6 +105,11 @@ def _builds():
     cases = (*TASKS, *(case for case, _ in some_layers), *VARIETY)
     found = {H100: [*_products(cases, H100), *_conversions(H100, common + rare)]}
     found |= {chip: [*_products(PORTABLE, chip), *_conversions(chip, common)] for chip in OTHER_CHIPS}
+    deepseek = {"experts": 256, "top_k": 8, "hidden": 7168, "intermediate": 256, "format": "nvfp4", "gate": SILU}
+    layers = [*map(large_problem, (1, 16, 64, 1024)), large_problem(1, **deepseek), large_problem(4096, **deepseek)]
+    found[H100] += _experts(H100, layers)
+    for chip in OTHER_CHIPS:
+        found[chip] += _experts(chip, [large_problem(16)])
     distinct = {}
     for chip, builds in found.items():
         for name, launch, plan in builds:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-import os
 
 import torch
 
 from fp4kit import FP4Tensor
 from fp4kit.bench.timing import cold_copies
+from fp4kit.models.memory import device_memory
 
 # Generous allowances for the copies, the baselines' weights and the check's temporaries.
 BYTES_PER_WEIGHT = 16
@@ -43,10 +43,7 @@ def size_refusal(m: int, n: int, k: int, device: torch.device) -> str | None:
 
 def work_refusal(label: str, nbytes: int, multiplies: tuple[str, int], device: torch.device) -> str | None:
     """Likewise for any work. `multiplies` is the formula that counts them, and its value."""
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = device_memory(device)
     if nbytes > memory:
         return f"{label} needs about {nbytes >> 30} GiB, and this device has {memory >> 30} GiB"
     formula, count = multiplies

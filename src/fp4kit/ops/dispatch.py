@@ -12,7 +12,7 @@ import torch
 from fp4kit.backends.interface import Backend, LinearProblem
 from fp4kit.formats.checks import check_choice
 
-OPERATIONS = ("quantize", "dequantize", "linear")
+OPERATIONS = ("quantize", "dequantize", "linear", "moe")
 REFERENCE = "reference"
 # Fastest first, each with the device type that it needs. That is known here, so that other devices never import it.
 BACKENDS: dict[str, str | None] = {"cuda": "cuda", "triton": "cuda", "cpu": "cpu", REFERENCE: None}

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fp4kit.backends.triton.kernels.product import accumulate, scale_and_bias
 from fp4kit.backends.triton.kernels.routing import TILE_FIELDS
-from fp4kit.backends.triton.kernels.tiles import _addresses, store_tile
+from fp4kit.backends.triton.kernels.tiles import store_tile, tile_addresses
 
 
 @triton.jit
@@ -16,7 +16,7 @@ def _row_starts(base: tl.tensor, VIEW: tl.constexpr, rows: tl.tuple) -> tl.tenso
     if VIEW is None:
         starts = zero  # Never read. A function cannot return None.
     else:
-        starts = _addresses(base, VIEW, (matrix, zero, count), zero, indices.to(tl.int64), tl.arange(0, 1))
+        starts = tile_addresses(base, VIEW, (matrix, zero, count), zero, indices.to(tl.int64), tl.arange(0, 1))
     return starts
 
 

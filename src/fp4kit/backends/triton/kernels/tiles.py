@@ -22,7 +22,7 @@ def _offset(index: tl.tensor, DIGITS: tl.constexpr, MULTIPLE: tl.constexpr) -> t
 
 
 @triton.jit
-def _addresses(
+def tile_addresses(
     base: tl.tensor, VIEW: tl.constexpr, place: tl.tuple, first_column: tl.tensor, row: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
     OF_ROWS: tl.constexpr = tl.constexpr(VIEW.row_digits)
@@ -57,7 +57,7 @@ def load_tile(
     row, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     if RAGGED_ROWS:
         row = tl.minimum(row, place[2] - 1 - place[1])
-    addresses = _addresses(base, VIEW, place, first_column, row, column)
+    addresses = tile_addresses(base, VIEW, place, first_column, row, column)
     if RAGGED_COLUMNS:
         tile = tl.load(addresses, (first_column + column < VIEW.width)[None, :], other=0)
     else:
@@ -81,7 +81,7 @@ def store_tile(
         inside &= (row < place[2] - place[1])[:, None]
     if VIEW.width % tile.shape[1] != 0:
         inside &= (first_column + column < VIEW.width)[None, :]
-    tl.store(_addresses(base, VIEW, place, first_column, row, column), tile.to(base.dtype.element_ty), inside)
+    tl.store(tile_addresses(base, VIEW, place, first_column, row, column), tile.to(base.dtype.element_ty), inside)
 
 
 @triton.jit

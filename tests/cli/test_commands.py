@@ -50,7 +50,7 @@ def test_info_names_the_device_the_versions_and_the_back_ends(run):
     assert status == 0
     assert facts["device"]["type"] == "cpu"
     assert facts["versions"]["fp4kit"] == fp4kit.__version__
-    assert facts["backends"] == dict.fromkeys(("quantize", "dequantize", "linear"), BACKEND_OF["cpu"])
+    assert facts["backends"] == dict.fromkeys(("quantize", "dequantize", "linear", "moe"), BACKEND_OF["cpu"])
     assert ["linear", BACKEND_OF["cpu"]] in [line.split() for line in run("info")[1].splitlines()]
 
 

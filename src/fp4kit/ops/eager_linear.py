@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from fp4kit.backends.allocation import allocator
 from fp4kit.backends.operands import NeedsCopyError, describe_linear
 from fp4kit.formats.checks import row_scale
 from fp4kit.formats.slabs import as_batch
@@ -85,9 +86,7 @@ def _bind(
         activations = None
     shape = (*x.shape[:-1], weight.shape[-2])
     fresh = torch.empty(shape, dtype=dtype, device="meta")
-    # The quickest of torch's ways to allocate: it parses no keywords. The empty tensor holds no memory.
-    like = torch.empty(0, dtype=dtype, device=weight.device)
-    allocate = functools.partial(like.new_empty_strided, shape, fresh.stride())
+    allocate = allocator(shape, dtype, weight.device)
 
     run: _Run
     if fresh.numel() == 0 or weight.shape[-1] == 0:

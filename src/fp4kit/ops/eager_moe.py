@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+from fp4kit.backends.allocation import allocator
 from fp4kit.backends.interface import BoundMoE, MoEOperands
 from fp4kit.backends.operands import NeedsCopyError, describe_moe
 from fp4kit.backends.swiglu import SwiGLU
@@ -85,13 +86,11 @@ def _bind(operands: MoEOperands, gate: SwiGLU, activations: str | None, backend:
         problem = describe_moe(operands, gate, activations)
     except NeedsCopyError:
         return with_copies
-    return functools.partial(_into_new_result, chosen.bind_moe(problem), tuple(x.shape), (problem.hidden, 1))
+    return functools.partial(_into_new_result, chosen.bind_moe(problem), allocator(tuple(x.shape), x.dtype, x.device))
 
 
-def _into_new_result(
-    run: BoundMoE, shape: tuple[int, ...], strides: tuple[int, ...], operands: MoEOperands
-) -> torch.Tensor:
-    out = operands.x.new_empty_strided(shape, strides)
+def _into_new_result(run: BoundMoE, allocate: Callable[[], torch.Tensor], operands: MoEOperands) -> torch.Tensor:
+    out = allocate()
     run(operands, out)
     return out
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from fp4kit.backends.allocation import allocator
 from fp4kit.backends.cuda.chip import Chip, chip_of
 from fp4kit.backends.cuda.grouping import DENSE, SOURCES_POINTER, Grouping, Schedule
 from fp4kit.backends.cuda.launcher import Launcher
@@ -13,7 +14,6 @@ from fp4kit.backends.cuda.planner import choose_plan
 from fp4kit.backends.cuda.plans import GemmPlan, Plan
 from fp4kit.backends.cuda.products import product_launch, staging_for
 from fp4kit.backends.interface import BoundLinear, LinearProblem
-from fp4kit.formats.layouts import ceil_div
 from fp4kit.formats.tensor import FP4Tensor
 
 BoundProduct = Callable[[tuple[int, ...], int, FP4Tensor, torch.Tensor | None, int, int, tuple[int, ...]], None]
@@ -28,7 +28,7 @@ def bind_linear(problem: LinearProblem) -> BoundLinear:
 def bind_plan(problem: LinearProblem, plan: Plan, chip: Chip) -> BoundLinear:
     multiply = bind_product(problem, plan, chip)
     staging = staging_for(problem, plan)
-    scratch_size = ceil_div(staging.scratch_bytes, problem.out.dtype.itemsize) if staging else 0
+    new_scratch = allocator((staging.scratch_bytes,), torch.uint8, problem.device) if staging else None
 
     def run(
         x: torch.Tensor | FP4Tensor,
@@ -43,8 +43,8 @@ def bind_plan(problem: LinearProblem, plan: Plan, chip: Chip) -> BoundLinear:
         else:
             activations = (x.data_ptr(),)
         staged = 0
-        if scratch_size:
-            scratch = out.new_empty(scratch_size)
+        if new_scratch:
+            scratch = new_scratch()
             staged = scratch.data_ptr()
         token_scale = 0 if input_scale is None else input_scale.data_ptr()
         multiply(activations, token_scale, weight, bias, out.data_ptr(), staged, ())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from fp4kit.backends import per_expert
+from fp4kit.backends.allocation import allocator
 from fp4kit.backends.cuda.chip import Chip, chip_of
 from fp4kit.backends.cuda.launcher import Launcher, pointer_of
 from fp4kit.backends.cuda.linear import bind_linear, bind_product
@@ -24,13 +25,13 @@ def bind_moe_plan(problem: MoEProblem, plan: MoEPlan, chip: Chip) -> BoundMoE:
     launches = MoELaunches(problem, plan)
     gate_up, down = (bind_product(each.problem, each.plan, chip, each.grouping) for each in launches.products)
     offsets = launches.scratch
-    scratch_size = offsets.end // problem.x.dtype.itemsize
+    new_scratch = allocator((offsets.end,), torch.uint8, problem.device)
     if plan.sorts:
         route, combine = (Launcher(launch, problem.device, chip) for launch in (launches.route(), launches.combine()))
 
     def run(operands: MoEOperands, out: torch.Tensor) -> None:
         x, gate_up_weight, down_weight, ids, weights, gate_up_bias, down_bias, gate_up_scale, down_scale = operands
-        scratch = out.new_empty(scratch_size)
+        scratch = new_scratch()
         start = scratch.data_ptr()
         sources, inner, staged = start + offsets.sources, start + offsets.inner, start + offsets.staged
         routing = (ids.data_ptr(), weights.data_ptr(), start + offsets.positions, sources, start + offsets.tiles)

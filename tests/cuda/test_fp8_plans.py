@@ -100,8 +100,10 @@ def test_products_of_one_sign(case, plan):
 def test_x_equal_to_the_weight(case, plan):
     # One sum dominates each row. At this size it lies high in a binade, so that its own rounding does not use up the
     # bound and hide the accumulator's error.
-    weight = fp4kit.quantize(1.33 * random_floats((case.n, case.k)), "mxfp4")
+    dense = 1.33 * random_floats((case.n, case.k))
+    weight = fp4kit.quantize(dense, "mxfp4")
     _checked(case, plan, weight.dequantize(torch.bfloat16)[: case.m], weight)
+    _checked(case, plan, dense[: case.m], weight)
 
 
 @pytest.mark.parametrize("layout", PREPARED_SCALES)

@@ -26,8 +26,6 @@ _WGMMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3f
 _WGMMA_BYTES = 32
 # What memory delivers between two kernels. More is evicted, or delays the kernel that is still running.
 PREFETCH_BYTES = 3 << 20
-# Runs of the FP8 tensor cores short enough for products that all have one sign. docs/kernels.md has the errors.
-_PROMOTION_STEPS = {"fp8": 5, "mxfp4": 4}
 
 
 def copy_engine_can_read(problem: LinearProblem) -> bool:
@@ -174,7 +172,6 @@ def _gemm(
         consumer_registers=plan.consumer_registers,
         shared_bytes=plan.shared_bytes,
         wgmma_instruction=_wgmma_instruction(plan),
-        promotion_steps=_PROMOTION_STEPS["fp8" if problem.activations == "fp8" else "mxfp4"],
         wgmma_sums=", ".join(f'"+f"(sums[{i}])' for i in range(plan.tokens // 2)),
     )
     works = _token_tiles(problem, plan, grouping) * ceil_div(problem.n, plan.rows * plan.sharing) * plan.split

@@ -17,7 +17,7 @@ template <>
 struct MainLoop<E4m3> {
   using Decode = Fp8Decoder;
   using Decoders = Fp8Decoder[2];
-  static constexpr int kRunSteps = PROMOTION_STEPS;
+  static constexpr int kRunSteps = 4;  // Short enough for products that all have one sign.
 
   DEVICE static void run(Consumer& consumer, Sums& sums, const Params& params, const Work& work) {
     const i64 first_token = work.x_batch * params.output.tokens + work.first_token;

@@ -31,6 +31,10 @@ class Chip:
         return self.capability >= 90
 
     @property
+    def most_blocks_per_sm(self) -> int:
+        return 32 if self.capability in (80, 90, 100) else 16
+
+    @property
     def target(self) -> str:
         return f"{'compute' if self.as_ptx else 'sm'}_{self.capability}{'a' if self.has_wgmma else ''}"
 

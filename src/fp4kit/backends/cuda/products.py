@@ -56,7 +56,7 @@ def product_launch(problem: LinearProblem, plan: Plan, chip: Chip, grouping: Gro
     if isinstance(plan, GemvPlan):
         return _gemv(problem, plan, fields)
     if isinstance(plan, SkinnyPlan):
-        return _skinny(problem, plan, (*fields, *grouping.routing), staging, grouping)
+        return _skinny(problem, plan, (*fields, *grouping.routing), staging, grouping, chip)
     return _gemm(problem, plan, (*fields, *grouping.routing), staging, grouping, chip)
 
 
@@ -94,7 +94,7 @@ def _gemv(problem: LinearProblem, plan: GemvPlan, fields: Fields) -> Launch:
 
 
 def _skinny(
-    problem: LinearProblem, plan: SkinnyPlan, fields: Fields, staging: Staging | None, grouping: Grouping
+    problem: LinearProblem, plan: SkinnyPlan, fields: Fields, staging: Staging | None, grouping: Grouping, chip: Chip
 ) -> Launch:
     arithmetic = exact_arithmetic(problem)
     x = staging.activations if staging else problem.x
@@ -116,7 +116,7 @@ def _skinny(
         split=plan.split,
         depth=plan.depth,
         whole_blocks=stored_rows % plan.rows == 0,
-        blocks_per_sm=plan.blocks_per_sm,
+        blocks_per_sm=min(plan.blocks_per_sm, chip.most_blocks_per_sm),
         shared_bytes=plan.shared_bytes,
     )
     blocks = _token_tiles(problem, plan, grouping) * ceil_div(problem.n, plan.rows) * plan.split

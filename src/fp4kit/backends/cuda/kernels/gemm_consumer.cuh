@@ -97,13 +97,14 @@ struct Consumer {
       load_matrices(weights[half].words, code_addresses[half] + offset);
       load_shared(weights[half].scales, scale_addresses[half] + offset);
     }
+    __syncwarp();  // One lane releases the stage for all. Right before that, this would make ptxas serialise the
+                   // wgmmas.
     return stage;
   }
 
   // Hands a stage back to every producer that writes to it.
   DEVICE void release(int stage) {
 #if RELEASE_MODE == 0
-    __syncwarp();
     if (lane_index() == 0) {
       shared.drained[stage].arrive();
     }

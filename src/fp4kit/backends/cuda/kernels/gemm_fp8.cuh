@@ -103,6 +103,7 @@ struct MainLoop<E4m3> {
         }
         add_chunk(sums, fragment, scales, consumer.shared.x[stage], chunk, chunk_factors + step * kStepChunks + chunk);
       }
+      __syncwarp();
       consumer.release(stage);
     }
   }

@@ -51,7 +51,10 @@ def expert_plans(
             if plan.registers <= MOST_REGISTERS and plan.blocks_per_sm:
                 yield plan
         elif isinstance(plan, GemmPlan) and plan.tokens == tile_tokens > TOKEN_GROUP:
-            yield plan
+            # The producer would spill, with bytes to assemble and twice the pointers.
+            spills = alternates and plan.panels > 1 and not problem.weight.aligned
+            if not spills:
+                yield plan
 
 
 def _is_gemv(problem: LinearProblem) -> bool:

@@ -14,6 +14,7 @@ from fp4kit.backends.cuda.device_types import FLOAT_TYPES, float_type_code
 from fp4kit.backends.cuda.grouping import Grouping, Schedule
 from fp4kit.backends.cuda.launch import POINTER, WARP_SIZE, Fields, Launch
 from fp4kit.backends.cuda.moe_planner import MoEPlan, ProductPlan, products, term_dtype
+from fp4kit.backends.cuda.plans import GemmPlan
 from fp4kit.backends.cuda.products import product_launches, staging_for
 from fp4kit.backends.interface import LinearProblem, MoEProblem
 from fp4kit.formats.layouts import ceil_div, round_up
@@ -72,6 +73,8 @@ class MoELaunches:
             first = Schedule.GATHERING if plan.gathers else Schedule.SORTED, self.most_tiles
             second = Schedule.SORTED, self.most_tiles
         else:
+            # The second product reads the ids before its wait, and a staging launch would admit it too early.
+            assert not any(isinstance(each, GemmPlan) or each.staged for each in (plan.gate_up, plan.down))
             first, second = (Schedule.SLOT, problem.slots), (Schedule.SLOT_SUM, problem.tokens)
         gate_up, down = products(problem, plan.sorts)
         return (

@@ -12,6 +12,7 @@ import torch
 from fp4kit.backends.cuda.candidates import TILE_TOKENS, expert_plans
 from fp4kit.backends.cuda.chip import Chip
 from fp4kit.backends.cuda.costs import cost, gathering_cost, sorting_cost
+from fp4kit.backends.cuda.device_types import has_vectors
 from fp4kit.backends.cuda.launch import STEP_SIZE
 from fp4kit.backends.cuda.plans import GemmPlan, SkinnyPlan
 from fp4kit.backends.cuda.products import copy_engine_can_read
@@ -164,7 +165,10 @@ def families(problem: MoEProblem, chip: Chip) -> Iterator[Family]:
 
 def choose_moe_plan(problem: MoEProblem, chip: Chip) -> MoEPlan:
     """A plan serves every number of tokens up to the next power of two, which bounds the kernels that a layer needs."""
-    return _cheapest(replace(problem, tokens=min(1 << (problem.tokens - 1).bit_length(), _MOST_PLANNED_TOKENS)), chip)
+    tokens = min(1 << (problem.tokens - 1).bit_length(), _MOST_PLANNED_TOKENS)
+    # The strides of a transposed x change with the tokens, and no plan depends on them.
+    x = problem.x if has_vectors(problem.x) else Dense(problem.x.dtype, (0, 0, 0), aligned=False)
+    return _cheapest(replace(problem, tokens=tokens, x=x), chip)
 
 
 @functools.lru_cache(1024)

@@ -127,3 +127,14 @@ DEVICE void for_each_work(const Params& params, const Work& first, Body body) {
     }
   }
 }
+
+// Calls fill(stage, step) for each of a work's steps as the ring frees up.
+template <typename Fill>
+DEVICE void fill_stages(Shared& shared, Cursor& cursor, const Work& work, Fill fill) {
+  ROLLED
+  for (int step = work.first_step; step < work.end_step; step++) {
+    shared.drained[cursor.stage].wait(cursor.parity ^ 1);
+    fill(cursor.stage, step);
+    cursor.advance();
+  }
+}

@@ -48,7 +48,7 @@ def test_public_names():
     operations = {"FP4Tensor", "SwiGLU", "linear", "moe", "quantize", "tasks"}
     models = {"load", "nn", "quantize_model", "save", "shard"}
     assert set(fp4kit.__all__) == {"__version__", *operations, *models}
-    assert fp4kit.nn.__all__ == ["Linear"]
+    assert fp4kit.nn.__all__ == ["Experts", "Linear"]
     assert fp4kit.tasks.__all__ == ["mxfp4_mm", "nvfp4_gemv"]
 
 

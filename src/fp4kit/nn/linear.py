@@ -11,7 +11,7 @@ from fp4kit.formats.checks import FLOAT_DTYPES, check_choice, check_shape, check
 from fp4kit.formats.spec import FORMATS, NVFP4, check_whole_blocks, format_named
 from fp4kit.formats.tensor import FP4Tensor
 from fp4kit.nn.fusion import Fusion, Scope
-from fp4kit.nn.packed import PackedModule, prepared, zero_weight
+from fp4kit.nn.packed import PackedModule, as_parameter, prepared, zero_weight
 from fp4kit.ops.linear import linear
 from fp4kit.ops.linear_checks import ACTIVATIONS
 from fp4kit.ops.quantize import quantize
@@ -48,14 +48,13 @@ class Linear(PackedModule):
         if bias is not None:
             check_tensor("bias", bias, FLOAT_DTYPES, weight.device)
             check_shape("bias", bias.shape, (self.out_features,))
-            bias = bias if isinstance(bias, torch.nn.Parameter) else torch.nn.Parameter(bias.detach())
         if activations is not None:
             check_choice("activations", activations, ACTIVATIONS)
         if activations in FORMATS:
             check_whole_blocks("weight", self.in_features, FORMATS[activations])
-        self.register_parameter("bias", bias)
+        self.register_parameter("bias", as_parameter(bias))
         self._activations = activations
-        self._is_w4a4 = activations == weight.format  # What a checkpoint says of the layer, however it runs here.
+        self._is_w4a4 = activations == weight.format
         self._weight: FP4Tensor | None = None  # None while a fusion holds it.
         self._fusion: Fusion | None = None
         self._index = 0

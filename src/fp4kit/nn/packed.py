@@ -25,6 +25,10 @@ def prepared(weight: FP4Tensor) -> FP4Tensor:
     return weight if weight.device.type == "meta" else weight.prepare()
 
 
+def as_parameter(bias: torch.Tensor | None) -> torch.nn.Parameter | None:
+    return bias if bias is None or isinstance(bias, torch.nn.Parameter) else torch.nn.Parameter(bias.detach())
+
+
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     # Only `to_empty` gets this far with a meta tensor: `to` has already refused.
     return torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
@@ -39,6 +43,7 @@ class PackedModule(torch.nn.Module):
     # The attribute of each weight, and that of its input scale. They also name the keys of the state dict.
     _OPERANDS: ClassVar[dict[str, str]]
     _device: torch.device
+    _is_w4a4: bool  # What a checkpoint says of the layer, however it runs here.
 
     def _hold(self, name: str, weight: FP4Tensor, input_scale: torch.Tensor | None) -> None:
         """Prepares and keeps the weight called `name`, with its input scale."""

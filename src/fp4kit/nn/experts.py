@@ -1,0 +1,130 @@
+"""`fp4kit.nn.Experts`."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+
+from fp4kit.backends.interface import MoEOperands
+from fp4kit.formats.checks import check_shape, check_tensor, row_scale
+from fp4kit.formats.spec import NVFP4
+from fp4kit.formats.tensor import FP4Tensor
+from fp4kit.nn.packed import PackedModule, as_parameter, prepared
+from fp4kit.ops.moe import SwiGLU, moe
+from fp4kit.ops.moe_checks import check_moe
+
+_SILU = SwiGLU()
+
+
+class Experts(PackedModule):
+    """`fp4kit.moe` with frozen FP4 weights, prepared for whichever device the module is on.
+
+    The arguments are those of `fp4kit.moe`. The biases become parameters, unless they are. The input scales are used
+    with `activations="nvfp4"`, and otherwise only kept.
+    """
+
+    _OPERANDS: ClassVar[dict[str, str]] = {"gate_up": "gate_up_input_scale", "down": "down_input_scale"}
+    gate_up_bias: torch.nn.Parameter | None
+    down_bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        gate_up: FP4Tensor,
+        down: FP4Tensor,
+        *,
+        gate: SwiGLU = _SILU,
+        gate_up_bias: torch.Tensor | None = None,
+        down_bias: torch.Tensor | None = None,
+        activations: str | None = None,
+        gate_up_input_scale: torch.Tensor | float | None = None,
+        down_input_scale: torch.Tensor | float | None = None,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__()
+        operands = MoEOperands(*_call_without_tokens(gate_up, down), gate_up_bias, down_bias, None, None)
+        check_moe(operands, gate, activations, backend)
+        self.num_experts, self.hidden_size, self.intermediate_size = down.shape
+        self.register_parameter("gate_up_bias", as_parameter(gate_up_bias))
+        self.register_parameter("down_bias", as_parameter(down_bias))
+        self._gate, self._activations, self._backend = gate, activations, backend
+        self._is_w4a4 = activations == gate_up.format == down.format
+        self._weights: dict[str, FP4Tensor] = {}
+        self._input_scales: dict[str, torch.Tensor | None] = {}
+        self._hold("gate_up", gate_up, gate_up_input_scale)
+        self._hold("down", down, down_input_scale)
+
+    @property
+    def gate_up(self) -> FP4Tensor:
+        return self._weights["gate_up"]
+
+    @property
+    def down(self) -> FP4Tensor:
+        return self._weights["down"]
+
+    @property
+    def gate(self) -> SwiGLU:
+        return self._gate
+
+    @property
+    def activations(self) -> str | None:
+        return self._activations
+
+    @property
+    def gate_up_input_scale(self) -> torch.Tensor | None:
+        return self._input_scales["gate_up"]
+
+    @property
+    def down_input_scale(self) -> torch.Tensor | None:
+        return self._input_scales["down"]
+
+    def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, expert_weights: torch.Tensor) -> torch.Tensor:
+        uses_scales = self._activations == NVFP4.name
+        return moe(
+            x,
+            self.gate_up,
+            self.down,
+            expert_ids,
+            expert_weights,
+            gate=self._gate,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+            activations=self._activations,
+            gate_up_input_scale=self.gate_up_input_scale if uses_scales else None,
+            down_input_scale=self.down_input_scale if uses_scales else None,
+            backend=self._backend,
+        )
+
+    def extra_repr(self) -> str:
+        formats = "/".join(dict.fromkeys((self.gate_up.format, self.down.format)))
+        return (
+            f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
+            f"intermediate_size={self.intermediate_size}, format={formats!r}, activations={self._activations!r}"
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._weights = {name: prepared(weight) for name, weight in self._weights.items()}
+        self._device = self.down.device  # `torch.load` may have mapped it elsewhere.
+
+    def _hold(self, name: str, weight: FP4Tensor, input_scale: torch.Tensor | float | None) -> None:
+        argument, experts = self._OPERANDS[name], self.num_experts
+        if isinstance(input_scale, torch.Tensor):
+            check_tensor(argument, input_scale, (torch.float32,), weight.device)
+            check_shape(argument, input_scale.shape, (), (1,), (experts,), (1, 1, 1), (experts, 1, 1))
+            input_scale = input_scale.detach().reshape(() if input_scale.numel() == 1 else (experts,))
+        elif input_scale is not None:
+            input_scale = row_scale(argument, input_scale, (), weight.device)
+        self._weights[name], self._input_scales[name], self._device = prepared(weight), input_scale, weight.device
+
+
+def _call_without_tokens(
+    gate_up: FP4Tensor, down: FP4Tensor
+) -> tuple[torch.Tensor, FP4Tensor, FP4Tensor, torch.Tensor, torch.Tensor]:
+    """Positional arguments for `moe`, with which its own checks can blame only the module's."""
+    hidden, device = (gate_up.shape[-1], gate_up.device) if isinstance(gate_up, FP4Tensor) else (0, None)
+    x = torch.empty(0, hidden, dtype=torch.float32, device=device)
+    return x, gate_up, down, x.int(), x
+
+
+Experts.__module__ = "fp4kit.nn"

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import fp4kit
 from fp4kit.cli.main import main
 from fp4kit.models.tensor_files import StoredTensor
-from support.models import Q_PROJ, editing_tensors, files_of, packed_layers, tiny_model, tiny_tokenizer
+from support.models import EXPERTS, Q_PROJ, editing_tensors, files_of, packed_layers, tiny_model, tiny_tokenizer
 
 WORDS = torch.randint(1, 64, (41,), generator=torch.Generator().manual_seed(0))
 TEXT = "\n".join(" ".join(f"w{word}" for word in line) for line in WORDS.split(7))
@@ -203,3 +204,50 @@ def test_a_missing_tokenizer_or_extra_gets_one_line(run, monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert 'pip install ".[models]"' in run("inspect packed")[2]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "format", "skip"), [("mixtral", "nvfp4", "layers.1"), ("gpt_oss", "mxfp4", "lm_head")]
+)
+def test_experts_are_quantized_as_in_python_and_inspected(run, model_type, format, skip):
+    model = tiny_model(model_type)
+    model.save_pretrained("experts")
+    tiny_tokenizer().save_pretrained("experts")
+    down = model.get_submodule(EXPERTS).down_proj.detach()
+    down = down.mT if model_type == "gpt_oss" else down
+    fp4kit.save(fp4kit.quantize_model(model, skip=["lm_head", skip]), "python")
+    status, out, _ = run(f"quantize experts out --skip {skip} --json")
+    report = json.loads(out)
+    assert status == 0 and report["format"] == format
+    ours, theirs = (load_file(f"{folder}/model.safetensors") for folder in ("out", "python"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    ours, theirs = (json.loads(Path(folder, "config.json").read_text()) for folder in ("out", "python"))
+    assert ours["quantization_config"] == theirs["quantization_config"]
+    row = next(layer for layer in report["layers"] if layer["name"].endswith("experts.down_proj"))
+    noise = model.get_submodule(EXPERTS).down.dequantize() - down
+    assert row["sqnr_db"] == pytest.approx(20 * math.log10(down.norm() / noise.norm()), abs=1e-3)
+
+    facts = json.loads(run("inspect out --json")[1])
+    rows = {each["name"]: (each["shape"], each["format"]) for each in facts["layers"] if EXPERTS in each["name"]}
+    assert rows == {f"{EXPERTS}.gate_up_proj": ([3, 192, 64], format), f"{EXPERTS}.down_proj": ([3, 64, 96], format)}
+    assert facts["packed_parameters"] == sum(math.prod(layer["shape"]) for layer in report["layers"])
+    status, out, _ = run("generate out w5 --raw --max-tokens 3")
+    expected = model.generate(torch.tensor([[5]]), max_new_tokens=3)[0, 1:]
+    assert status == 0 and out.split() == [f"w{token}" for token in expected]
+
+
+def test_an_expert_with_nan_is_named(run):
+    tiny_model("mixtral").save_pretrained("experts")
+    name = "model.layers.1.block_sparse_moe.experts.2.w3.weight"
+    with editing_tensors(Path("experts")) as tensors:
+        tensors[name][5, 7] = torch.nan
+    status, _, err = run("quantize experts out --format mxfp4")
+    assert status == 1 and f"{name} holds NaN" in err and not Path("out").exists()
+
+
+def test_a_layer_that_the_model_lacks_is_copied_and_declared_dense(run):
+    with editing_tensors(Path("dense")) as tensors:
+        tensors["mtp.fc.weight"] = weight = torch.randn(64, 128)
+    assert run("quantize dense out --format mxfp4")[0] == 0
+    assert torch.equal(load_file("out/model.safetensors")["mtp.fc.weight"], weight)
+    assert "mtp.fc" in json.loads(Path("out/config.json").read_text())["quantization_config"]["ignore"]

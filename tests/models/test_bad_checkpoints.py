@@ -8,15 +8,16 @@ import torch
 
 import fp4kit
 from fp4kit.models import weight_files
-from support.models import Q_PROJ, editing_json, editing_tensors, packed_layers, packed_model, tiny_model
+from support.models import (
+    Q_PROJ,
+    assert_refused,
+    editing_json,
+    editing_tensors,
+    packed_layers,
+    packed_model,
+)
 
 GROUP = "quantization_config.config_groups.group_0"
-
-
-def assert_refused(folder, *parts, error=ValueError, **options):
-    with pytest.raises(error) as caught:
-        fp4kit.load(folder, **options)
-    assert all(part in str(caught.value) for part in parts), caught.value
 
 
 @pytest.fixture
@@ -187,8 +188,3 @@ def test_what_is_no_checkpoint(saved):
     assert_refused(saved, "git lfs pull")
     (saved / "model.safetensors").rename(saved / "pytorch_model.bin")
     assert_refused(saved, "only safetensors", error=FileNotFoundError)
-
-
-def test_separately_stored_experts(tmp_path):
-    tiny_model("mixtral", num_local_experts=2).save_pretrained(tmp_path)
-    assert_refused(tmp_path, "model.safetensors", "experts.0.w1.weight", "not supported")

@@ -9,9 +9,20 @@ import pytest
 _DEFAULT = Path(__file__).resolve().parents[3] / "shared" / "golden"
 
 
+def _folder():
+    return Path(os.environ.get("FP4KIT_GOLDEN", _DEFAULT))
+
+
+def golden_checkpoint(name):
+    folder = _folder() / "checkpoints" / name
+    if not folder.is_dir():
+        pytest.skip(f"no golden checkpoint at {folder}; set FP4KIT_GOLDEN to the folder above checkpoints")
+    return folder
+
+
 @functools.cache
 def golden_vectors():
-    path = Path(os.environ.get("FP4KIT_GOLDEN", _DEFAULT)) / "vectors.safetensors"
+    path = _folder() / "vectors.safetensors"
     if not path.is_file():
         pytest.skip(f"no golden vectors at {path}; set FP4KIT_GOLDEN to their folder")
     return pytest.importorskip("safetensors.torch").load_file(path)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -28,10 +29,16 @@ SIZES = {
 }
 TOKENS = torch.randint(1, VOCABULARY, (2, 9), generator=torch.Generator().manual_seed(0))
 Q_PROJ = "model.layers.0.self_attn.q_proj"
+EXPERTS = "model.layers.0.mlp.experts"
+EXPERT_SIZES = {
+    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2},
+}
 
 
 def tiny_model(model_type="llama", dtype=torch.float32, **changes):
-    config = transformers.AutoConfig.for_model(model_type, **(SIZES | changes))
+    config = transformers.AutoConfig.for_model(model_type, **(SIZES | EXPERT_SIZES.get(model_type, {}) | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
@@ -55,11 +62,19 @@ def packed_layers(model):
     return {name: module for name, module in model.named_modules() if isinstance(module, fp4kit.nn.Linear)}
 
 
+def packed_experts(model):
+    return {name: module for name, module in model.named_modules() if isinstance(module, fp4kit.nn.Experts)}
+
+
 def with_values_of(packed, dense):
     """A copy of `dense` whose weights are the decoded ones of `packed`."""
     twin = copy.deepcopy(dense)
     for name, layer in packed_layers(packed).items():
         twin.get_submodule(name).weight.data.copy_(layer.weight.dequantize())
+    for name, experts in packed_experts(packed).items():
+        stack = twin.get_submodule(name)
+        for parameter, weight in ((stack.gate_up_proj, experts.gate_up), (stack.down_proj, experts.down)):
+            parameter.data.copy_(weight.dequantize().mT if stack.is_transposed else weight.dequantize())
     return twin
 
 
@@ -70,6 +85,12 @@ def logits_of(model, tokens=TOKENS):
 
 def assert_same_logits(model, other, tolerance=1e-4):
     torch.testing.assert_close(logits_of(model), logits_of(other), rtol=0, atol=tolerance)
+
+
+def assert_refused(folder, *parts, error=ValueError, **options):
+    with pytest.raises(error) as caught:
+        fp4kit.load(folder, **options)
+    assert all(part in str(caught.value) for part in parts), caught.value
 
 
 def files_of(folder):

@@ -1,6 +1,5 @@
 """`fp4kit inspect`"""
 
-import math
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from fp4kit.cli.model_options import ModelArgument, reporting_problems
 from fp4kit.cli.output import JsonOption, print_json, print_rows, shown_bytes, shown_shape
 from fp4kit.models.checkpoint import Checkpoint, open_checkpoint
 from fp4kit.models.sources import find_folder
+from fp4kit.models.stacks import BIAS, stack_of
 
 
 def inspect(model: ModelArgument, json: JsonOption = False) -> None:
@@ -16,7 +16,7 @@ def inspect(model: ModelArgument, json: JsonOption = False) -> None:
     with reporting_problems():
         checkpoint = open_checkpoint(find_folder(model))
         for layer in checkpoint.packed.values():
-            layer.read_tensor_scale()
+            layer.check_scales(None)
     facts = _facts(checkpoint)
     if json:
         print_json(facts)
@@ -37,31 +37,33 @@ def inspect(model: ModelArgument, json: JsonOption = False) -> None:
     print(f"{shown_bytes(facts['bytes'])} in {', '.join(facts['files'])}")
 
 
-def _layer(checkpoint: Checkpoint, name: str, shape: torch.Size) -> dict[str, Any] | None:
+def _layer(checkpoint: Checkpoint, key: str, parameter: torch.Tensor) -> dict[str, Any] | None:
     """None for a layer whose weight is tied to another's, and not stored."""
-    if packed := checkpoint.packed.get(name):
+    if packed := checkpoint.packed.get(key):
         format, nbytes = packed.scheme.format.name, sum(tensor.nbytes for tensor in packed.tensors)
         activations = format if packed.scheme.is_w4a4 else None
-    elif dense := checkpoint.dense.get(f"{name}.weight"):
+    elif dense := checkpoint.dense.get(key):
         format, nbytes, activations = str(dense.dtype).removeprefix("torch."), dense.nbytes, None
     else:
         return None
+    stack = stack_of(checkpoint.skeleton.get_submodule(key.rpartition(".")[0]))
+    name, shape = key.removesuffix(".weight"), (stack.oriented(parameter) if stack else parameter).shape
     return {"name": name, "shape": list(shape), "format": format, "activations": activations, "bytes": nbytes}
 
 
 def _facts(checkpoint: Checkpoint) -> dict[str, Any]:
     skeleton, tensors = checkpoint.skeleton, checkpoint.weights.tensors.values()
     described = (
-        _layer(checkpoint, name.removesuffix(".weight"), parameter.shape)
-        for name, parameter in skeleton.named_parameters(remove_duplicate=False)
-        if parameter.ndim > 1
+        _layer(checkpoint, key, parameter)
+        for key, parameter in skeleton.named_parameters(remove_duplicate=False)
+        if parameter.ndim > 1 and not key.endswith(BIAS)
     )
     layers = [layer for layer in described if layer is not None]
     return {
         "architecture": type(skeleton).__name__,
         "family": checkpoint.family.name if checkpoint.family else None,
         "parameters": sum(parameter.numel() for parameter in skeleton.parameters()),
-        "packed_parameters": sum(math.prod(layer["shape"]) for layer in layers if layer["name"] in checkpoint.packed),
+        "packed_parameters": sum(skeleton.get_parameter(key).numel() for key in checkpoint.packed),
         "bytes": sum(tensor.nbytes for tensor in tensors),
         "files": sorted({tensor.path.name for tensor in tensors}),
         "layers": layers,

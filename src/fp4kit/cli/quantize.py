@@ -12,12 +12,14 @@ import typer
 from fp4kit.cli.bench_options import FormatChoice
 from fp4kit.cli.model_options import DeviceOption, ModelArgument, parse_device, reporting_problems
 from fp4kit.cli.output import JsonOption, print_json, print_rows, progress_bar, shown_bytes, shown_shape
-from fp4kit.models.convert import Report, convert, sqnr_db
+from fp4kit.formats.spec import Format
+from fp4kit.models.convert import Report, convert, open_source, sqnr_db
 from fp4kit.models.layers import summary
-from fp4kit.models.quantize import DEFAULT_SKIP, choose_recipe
+from fp4kit.models.quantize import DEFAULT_SKIP, choose_recipe, default_format
 from fp4kit.models.sources import find_folder
 from fp4kit.models.staging import check_target
 
+FORMAT_HELP = "By default nvfp4, and for gpt-oss mxfp4."
 RECIPE_HELP = "For nvfp4: search (default) or nearest. For mxfp4: even (default), floor, ceil or rceil."
 SKIP_HELP = "Leave these layers dense, besides lm_head: parts of a name, with wildcards. Repeatable."
 
@@ -25,22 +27,21 @@ SKIP_HELP = "Leave these layers dense, besides lm_head: parts of a name, with wi
 def quantize(
     model: ModelArgument,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
-    format: Annotated[FormatChoice | None, typer.Option("--format", help="By default nvfp4.")] = None,
+    format: Annotated[FormatChoice | None, typer.Option("--format", help=FORMAT_HELP)] = None,
     recipe: Annotated[str | None, typer.Option("--recipe", help=RECIPE_HELP)] = None,
     skip: Annotated[list[str] | None, typer.Option("--skip", metavar="NAME", help=SKIP_HELP)] = None,
     device: DeviceOption = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the checkpoint in OUT.")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Quantize a dense checkpoint's linear layers, a few tensors at a time, into a compressed-tensors checkpoint."""
-    try:
-        spec, recipe = choose_recipe(format.value if format else None, recipe)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--recipe") from error
+    """Quantize a dense checkpoint's linear layers and experts, a few tensors at a time, into a new checkpoint."""
+    if format:
+        _choose_recipe(format.value, recipe)  # Before a download, if it can be.
     where, patterns = parse_device(device), [*DEFAULT_SKIP, *(skip or ())]
     with reporting_problems():
         check_target(out, force)
-        source = find_folder(model)
+        source = open_source(find_folder(model), out)
+        spec, recipe = _choose_recipe(format.value if format else default_format(source.skeleton), recipe)
         with _terminating_as_interrupt(), progress_bar("Quantizing") as advance:
             report = convert(source, out, spec, recipe, skip=patterns, overwrite=force, device=where, advance=advance)
     if json:
@@ -61,6 +62,13 @@ def quantize(
     if report.dense_layers:
         print(f"Left dense: {summary(report.dense_layers)}")
     print(f"Wrote {out}: {shown_bytes(report.packed_bytes)}, from {shown_bytes(report.dense_bytes)}")
+
+
+def _choose_recipe(format: str, recipe: str | None) -> tuple[Format, str]:
+    try:
+        return choose_recipe(format, recipe)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--recipe") from error
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,20 @@ import torch
 from fp4kit.formats.checks import FLOAT_DTYPES
 from fp4kit.models import names
 from fp4kit.models.documents import FileError, Section, read_json
+from fp4kit.models.expert_names import ExpertNames, find_experts, prefix_in_files, stacked_names
 from fp4kit.models.families import find_family
-from fp4kit.models.families.interface import SCALES, Family
-from fp4kit.models.layers import is_plain_linear, summary
+from fp4kit.models.families.interface import Family
+from fp4kit.models.joined_tensors import JoinedTensor
+from fp4kit.models.layers import summary
+from fp4kit.models.packed_weights import PackedWeightFinder
 from fp4kit.models.skeleton import build_skeleton
 from fp4kit.models.sources import CONFIG
-from fp4kit.models.stored_layers import StoredLinear, checked
+from fp4kit.models.stacks import BIAS, PROJECTIONS, stacks_in
+from fp4kit.models.stored_experts import StoredWeight
+from fp4kit.models.stored_layers import DENSE_DTYPES, checked
 from fp4kit.models.tensor_files import StoredTensor
 from fp4kit.models.weight_files import Weights, find_weights
 
-_DENSE_DTYPES = (*FLOAT_DTYPES, torch.float64)
 _KV_CACHE_SCALE = re.compile(
     r"\.((q|k|v|kv|prob|prob_output|[qkv]_proj\.output)_(scale|global_scale|zero_point)|[kv]_proj\.[kv]_bias"
     r"|[qkv]_bmm_quantizer\.\w+)$"
@@ -36,8 +41,8 @@ class Checkpoint:
     weights: Weights
     family: Family | None
     skeleton: Any  # The dense model, on the meta device.
-    packed: dict[str, StoredLinear]  # By the name of the module that each replaces.
-    dense: dict[str, StoredTensor]  # By state dict key. Of tied keys, those that are stored.
+    packed: dict[str, StoredWeight]  # By the state dict key of the weight that each replaces.
+    dense: dict[str, StoredTensor | JoinedTensor]  # By state dict key. Of tied keys, those that are stored.
 
 
 def open_checkpoint(folder: Path, dtype: torch.dtype | None = None) -> Checkpoint:
@@ -46,17 +51,19 @@ def open_checkpoint(folder: Path, dtype: torch.dtype | None = None) -> Checkpoin
     family, settings = find_family(config) or (None, config)
     weights = find_weights(folder)
     skeleton = build_skeleton(config, len(weights.tensors), dtype or _stored_dtype(config, weights))
-    # A packed layer may have no tensor called "weight", which is the name that the tables translate.
+    # The tables translate the names of dense weights, which a packed layer or a stack may not have in the files.
+    found = find_experts(weights.tensors)
     weight_names = dict.fromkeys(f"{_module_of(name)}.weight" for name in weights.tensors)
-    stored_as = names.names_in_files(skeleton, [*weight_names, *weights.tensors])
-    _refuse_unjoined(skeleton, weights, stored_as)
+    stored_as = names.names_in_files(skeleton, [*weight_names, *stacked_names(found), *weights.tensors])
+    prefixes = {stack: prefix_in_files(stack, stored_as) for stack in stacks_in(skeleton)}
+    experts = {stack: found.get(prefix, ExpertNames(prefix, None)) for stack, prefix in prefixes.items()}
 
-    packed = {} if family is None else _find_packed(skeleton, weights, stored_as, family, settings)
-    dense = _find_dense(skeleton, weights, stored_as, packed)
+    packed = PackedWeightFinder(weights, family, settings).find(skeleton, stored_as, experts) if family else {}
+    dense = _find_dense(skeleton, weights, stored_as, experts, packed)
     if family is not None and not packed:
         raise FileError(settings.path, f"it describes a {family.name} checkpoint, and no layer is stored in FP4")
     checkpoint = Checkpoint(config, weights, family, skeleton, packed, dense)
-    _account_for_the_rest(checkpoint, stored_as)
+    _account_for_the_rest(checkpoint, stored_as, prefixes.values())
     return checkpoint
 
 
@@ -71,77 +78,56 @@ def _stored_dtype(config: Section, weights: Weights) -> torch.dtype:
     return next((dtype for dtype in candidates if dtype in FLOAT_DTYPES), torch.float32)
 
 
-def _refuse_unjoined(skeleton: Any, weights: Weights, stored_as: dict[str, str]) -> None:
-    matched = set(stored_as.values())
-    unmatched = (
-        name for name in weights.tensors if name not in matched and f"{_module_of(name)}.weight" not in matched
-    )
-    if len(stored_as) < len(skeleton.state_dict()) and (name := names.needs_conversion(skeleton, unmatched)):
-        problem = "has to be joined with others or split, as separately stored experts do, which is not supported"
-        raise weights.tensors[name].error(problem)
-
-
-def _find_packed(
-    skeleton: Any, weights: Weights, stored_as: dict[str, str], family: Family, settings: Section
-) -> dict[str, StoredLinear]:
-    packed, tied = {}, skeleton.all_tied_weights_keys
-    for name, module in skeleton.named_modules():
-        key = f"{name}.weight"
-        if not is_plain_linear(module) or (key in tied and key not in stored_as):
-            continue
-        layer = _module_of(stored_as.get(key, key))
-        try:
-            scheme = family.scheme(settings, (layer, name))
-        except FileError as error:
-            raise FileError(error.args[0], f"{error.args[1]}, so layer {layer} cannot run") from None
-        weight, has_scales = weights.tensors.get(f"{layer}.weight"), f"{layer}.{SCALES}" in weights.tensors
-        if scheme is None and has_scales:
-            raise weights.tensors[f"{layer}.{SCALES}"].error(f"is of a layer that {settings.path.name} leaves dense")
-        # Writers differ in how their exclusions match, so a layer that is plainly dense is taken as dense.
-        if scheme is not None and (has_scales or weight is None or weight.dtype not in _DENSE_DTYPES):
-            packed[name] = StoredLinear.find(weights, layer, module.weight.shape, family, scheme)
-    return packed
-
-
 def _find_dense(
-    skeleton: Any, weights: Weights, stored_as: dict[str, str], packed: dict[str, StoredLinear]
-) -> dict[str, StoredTensor]:
-    wanted = {
-        key: like
-        for key, like in skeleton.state_dict(keep_vars=True).items()
-        if not (_module_of(key) in packed and key.endswith(".weight"))
-    }
-    dense = {}
+    skeleton: Any, weights: Weights, stored_as: dict[str, str], experts: dict[str, ExpertNames], packed: Container[str]
+) -> dict[str, StoredTensor | JoinedTensor]:
+    wanted = {key: like for key, like in skeleton.state_dict(keep_vars=True).items() if key not in packed}
+    dense: dict[str, StoredTensor | JoinedTensor] = {}
+    stacks = stacks_in(skeleton)
     for key, like in wanted.items():
+        module, _, own = key.rpartition(".")
+        stack = stacks.get(module)
         if stored := weights.tensors.get(stored_as.get(key, key)):
-            dense[key] = checked(
-                stored, _DENSE_DTYPES if like.is_floating_point() else (like.dtype,), tuple(like.shape)
-            )
+            dense[key] = checked(stored, DENSE_DTYPES if like.is_floating_point() else (like.dtype,), tuple(like.shape))
+        elif stack and experts[module].naming and own.removesuffix(BIAS) in PROJECTIONS:
+            dense[key] = JoinedTensor.find(weights, stack, experts[module], own, like.shape)
     found = {id(wanted[key]) for key in dense}
     for key, like in wanted.items():
         if id(like) not in found:
+            _refuse_other_conversions(skeleton, weights, key)
             weights.require(stored_as.get(key, key))
     return dense
 
 
-def _account_for_the_rest(checkpoint: Checkpoint, stored_as: dict[str, str]) -> None:
+def _refuse_other_conversions(skeleton: Any, weights: Weights, missing: str) -> None:
+    """Calling the key missing would mislead if transformers makes it out of other tensors."""
+    for name, key in names.keys_after_joining(skeleton, weights.tensors).items():
+        if key == missing:
+            raise weights.tensors[name].error(f"has to be joined or split to give {key}, which is not supported")
+
+
+def _account_for_the_rest(checkpoint: Checkpoint, stored_as: dict[str, str], stacks: Iterable[str]) -> None:
     skeleton, weights = checkpoint.skeleton, checkpoint.weights
-    used = {tensor.name for layer in checkpoint.packed.values() for tensor in layer.tensors}
-    used |= {tensor.name for tensor in checkpoint.dense.values()}
+    sources: list[StoredWeight | StoredTensor | JoinedTensor] = [
+        *checkpoint.packed.values(),
+        *checkpoint.dense.values(),
+    ]
+    used = {tensor.name for source in sources for tensor in source.tensors}
+    within_stacks = tuple(f"{prefix}." for prefix in stacks)
     harmless = (*_OBSOLETE_BUFFERS, *(skeleton._keys_to_ignore_on_load_unexpected or ()))
     linears = {
         _module_of(stored_as.get(f"{name}.weight", ""))
         for name, module in skeleton.named_modules()
         if isinstance(module, torch.nn.Linear)
-    }
+    } - {""}
     kv_scales, unused = [], []
     for name, tensor in weights.tensors.items():
         if name in used or any(re.search(pattern, name) for pattern in harmless):
             continue
         if _KV_CACHE_SCALE.search(name):
             kv_scales.append(name)
-        elif _module_of(name) in linears - {""}:
-            # A zero point, a smoothing factor or a rotation: without it the layer would compute something else.
+        elif _module_of(name) in linears or name.startswith(within_stacks):
+            # A zero point, a smoothing factor or another expert: without it the layer would compute something else.
             raise tensor.error(f"is no part of the layer that {checkpoint.config.path.name} describes")
         else:
             unused.append(name)

@@ -15,7 +15,9 @@ import torch
 
 from fp4kit.formats.checks import FLOAT_DTYPES
 from fp4kit.formats.spec import Format
+from fp4kit.models.stacks import PROJECTIONS, Stack, gate_of, routers_in, stack_of
 from fp4kit.nn.linear import Linear, fuse
+from fp4kit.nn.packed import PackedModule
 
 # Layers of one parent that read the same input. Engines multiply by them as one matrix, with one tensor scale.
 SIBLINGS = (
@@ -64,42 +66,59 @@ def _children_read_directly(parent: type) -> frozenset[str]:
     return frozenset(children)
 
 
-def _obstacle(model: torch.nn.Module, name: str, block: int, is_tied: bool) -> str | None:
+def _weight_obstacle(weight: torch.Tensor, k: int, block: int) -> str | None:
+    if weight.dtype not in FLOAT_DTYPES:
+        return f"the weight is {weight.dtype}"
+    return f"K = {k} is not a multiple of {block}" if k % block else None
+
+
+def _stack_obstacle(name: str, module: torch.nn.Module, stack: Stack, block: int, skip: Collection[str]) -> str | None:
+    if gate_of(module) is None:
+        return f"a {type(module).__name__} computes something other than SwiGLU"
+    for projection in PROJECTIONS:
+        if any(is_named_by(f"{name}.{projection}", pattern) for pattern in skip):
+            return f"skip names their {projection}, and experts are packed whole or not at all"
+        if obstacle := _weight_obstacle(module.get_parameter(projection), stack.shape(projection)[2], block):
+            return obstacle
+    return None
+
+
+def _obstacle(model: torch.nn.Module, name: str, block: int, skip: Collection[str]) -> str | None:
     module, (parent, _, own) = model.get_submodule(name), name.rpartition(".")
+    if name and (stack := stack_of(module)):
+        return _stack_obstacle(name, module, stack, block, skip)
     if not is_plain_linear(module):
         return f"a {type(module).__name__} is not a plain linear layer"
     weight = module._parameters.get("weight")
     if weight is None:
         return "the weight is computed"
-    if is_tied:
-        return "the weight is tied to another"
-    if weight.dtype not in FLOAT_DTYPES:
-        return f"the weight is {weight.dtype}"
-    if weight.shape[1] % block:
-        return f"K = {weight.shape[1]} is not a multiple of {block}"
     parent_class: type = type(model.get_submodule(parent))
     if own in _children_read_directly(parent_class):
         return "the parent module reads the weight itself"
-    return None
+    return _weight_obstacle(weight, weight.shape[1], block)
 
 
 def choose_layers(
     model: torch.nn.Module, formats: Collection[Format], skip: Collection[str]
 ) -> tuple[list[str], dict[str, str]]:
-    """The layers to quantize, and why each other that holds a matrix cannot be. `formats` must all fit K."""
+    """The layers and stacks to quantize, and why each other that holds a matrix cannot be. `formats` must all fit K."""
     owners = collections.Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
     skipped = {
         module
         for name, module in model.named_modules(remove_duplicate=False)
         if any(is_named_by(name, pattern) for pattern in skip)
     }
+    skipped |= {module for _, module in routers_in(model)}
     chosen, obstacles = [], {}
     for name, module in model.named_modules():
         matrices = [each for each in module.parameters(recurse=False) if each.ndim > 1]
-        if module in skipped or isinstance(module, torch.nn.Embedding) or not (matrices or is_plain_linear(module)):
+        if module in skipped or isinstance(module, (torch.nn.Embedding, PackedModule)):
             continue
-        is_tied = any(owners[id(each)] > 1 for each in matrices)
-        if obstacle := _obstacle(model, name, max(format.block for format in formats), is_tied):
+        if not matrices and not is_plain_linear(module):
+            continue
+        if any(owners[id(each)] > 1 for each in matrices):
+            obstacles[name] = "the weight is tied to another"
+        elif obstacle := _obstacle(model, name, max(format.block for format in formats), skip):
             obstacles[name] = obstacle
         else:
             chosen.append(name)

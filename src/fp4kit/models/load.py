@@ -15,6 +15,9 @@ from fp4kit.models.layers import fuse_siblings, guard_saving, sibling_groups
 from fp4kit.models.memory import require_memory
 from fp4kit.models.skeleton import compute_buffers, computed_buffers, put, read_generation_config
 from fp4kit.models.sources import find_folder
+from fp4kit.models.stacks import PROJECTIONS, packed_experts, stack_of
+from fp4kit.nn.linear import Linear
+from fp4kit.nn.packed import PackedModule
 from fp4kit.ops.linear_checks import ACTIVATIONS
 
 
@@ -25,10 +28,10 @@ def load(
     dtype: torch.dtype | None = None,
     activations: str | None = None,
 ) -> Any:
-    """A transformers model, in evaluation mode, whose FP4 layers are `fp4kit.nn.Linear` and were never widened.
+    """A transformers model, in evaluation mode, whose FP4 layers are modules of `fp4kit.nn` and were never widened.
 
     Args:
-        folder_or_hub_id: a compressed-tensors, ModelOpt, Quark or dense checkpoint, in safetensors files.
+        folder_or_hub_id: a compressed-tensors, ModelOpt, Quark, gpt-oss or dense checkpoint, in safetensors files.
         device: by default torch's default device.
         dtype: of everything that is not packed. By default the checkpoint's.
         activations: how the FP4 layers round their input, as in `fp4kit.linear`. By default not at all, even in a W4A4
@@ -47,8 +50,8 @@ def load(
     read_generation_config(model, checkpoint.config)
     compute_buffers(model, checkpoint.config, device)
     _read_dense(checkpoint, device)
-    for group in sibling_groups(checkpoint.packed):
-        layers = {name: checkpoint.packed[name].read(model.get_submodule(name), device, activations) for name in group}
+    for group in sibling_groups(dict.fromkeys(key.rpartition(".")[0] for key in checkpoint.packed)):
+        layers = {name: _read_packed(checkpoint, name, device, activations) for name in group}
         for name, layer in layers.items():
             put(model, name, layer)
         fuse_siblings(model, layers)
@@ -63,7 +66,7 @@ def _check_before_reading(checkpoint: Checkpoint, folder: Path, device: torch.de
     if activations is not None and not checkpoint.packed:
         raise FileError(checkpoint.config.path, f"no layer is quantized, so none can use {activations} activations")
     for layer in checkpoint.packed.values():
-        layer.read_input_scale(activations)
+        layer.check_scales(activations)
     model = checkpoint.skeleton
     tensors = model.state_dict()
     nbytes = sum(tensors[key].nbytes for key in checkpoint.dense)
@@ -90,6 +93,22 @@ def _read_dense(checkpoint: Checkpoint, device: torch.device) -> None:
     for key, like in placeholders.items():
         if id(like) in first_of_tie:
             put(model, key, read.get(key, first_of_tie[id(like)]))
+
+
+def _read_packed(checkpoint: Checkpoint, name: str, device: torch.device, activations: str | None) -> PackedModule:
+    """The module to stand in for the dense one, whose biases are loaded already."""
+    dense = checkpoint.skeleton.get_submodule(name)
+    stored = {own: checkpoint.packed[f"{name}.{own}"] for own in (PROJECTIONS if stack_of(dense) else ["weight"])}
+    weights = {own: each.read_weight().to(device) for own, each in stored.items()}
+    scales = {own: each.read_input_scale(activations) for own, each in stored.items()}
+    scales = {own: scale.to(device) for own, scale in scales.items() if scale is not None}
+    layer: PackedModule
+    if "weight" in stored:
+        layer = Linear(weights["weight"], dense.bias, activations=activations, input_scale=scales.get("weight"))
+    else:
+        layer = packed_experts(dense, weights, scales, activations)
+    layer._is_w4a4 |= all(each.scheme.is_w4a4 for each in stored.values())
+    return layer
 
 
 def _forget_broken_ties(model: Any) -> None:

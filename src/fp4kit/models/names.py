@@ -16,12 +16,13 @@ def _transforms(model: Any, *, legacy: bool) -> tuple[list[Any], list[Any]]:
     return renamings, [each for each in transforms if not isinstance(each, WeightRenaming)]
 
 
-def needs_conversion(model: Any, stored: Iterable[str]) -> str | None:
-    """A stored tensor that transformers would join with others or split, if there is one."""
+def keys_after_joining(model: Any, stored: Iterable[str]) -> dict[str, str]:
+    """For each stored tensor that transformers would join with others or split, the key that it would go to."""
     from transformers.core_model_loading import rename_source_key
 
     transforms = _transforms(model, legacy=False)
-    return next((name for name in stored if rename_source_key(name, *transforms)[1] is not None), None)
+    renamed = {name: rename_source_key(name, *transforms) for name in stored}
+    return {name: key for name, (key, pattern) in renamed.items() if pattern is not None}
 
 
 def names_in_files(model: Any, stored: Iterable[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Linear layers that hold one rank's share of a weight, and exchange what the whole would have computed."""
+"""Layers that hold one rank's share of their weights, and exchange what the whole would have computed."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fp4kit.formats.tensor import FP4Tensor
+from fp4kit.nn.experts import Experts
 from fp4kit.nn.linear import Linear
 from fp4kit.ops.linear import linear
 
@@ -55,15 +57,20 @@ def _total(partial: torch.Tensor, group: Any) -> torch.Tensor:
     return _differentiable(_SumResults, partial, group) if partial.requires_grad else _summed(partial, group)
 
 
+def _copied(view: FP4Tensor) -> FP4Tensor:
+    """So that the memory of the whole can be freed."""
+    codes, scales = (part.clone() for part in view.to_packed())
+    return view._with_plain(codes, scales, view.tensor_scale)
+
+
+def _bias_share(bias: torch.Tensor | None, part: slice) -> torch.nn.Parameter | None:
+    return None if bias is None else torch.nn.Parameter(bias.detach()[part].clone(), bias.requires_grad)
+
+
 def _share(whole: Any, rows: slice, columns: slice, *, with_bias: bool) -> torch.nn.Module:
-    """A copy, so that the memory of the whole can be freed."""
-    bias = None
-    if with_bias and whole.bias is not None:
-        bias = torch.nn.Parameter(whole.bias.detach()[rows].clone(), whole.bias.requires_grad)
+    bias = _bias_share(whole.bias, rows) if with_bias else None
     if isinstance(whole, Linear):
-        view = whole.weight[rows, columns]
-        codes, scales = (part.clone() for part in view.to_packed())
-        weight = view._with_plain(codes, scales, view.tensor_scale)
+        weight = _copied(whole.weight[rows, columns])
         return Linear(weight, bias, activations=whole.activations, input_scale=whole.input_scale)
     dense = whole.weight.detach()[rows, columns].clone(memory_format=torch.contiguous_format)
     share = torch.nn.Linear(dense.shape[1], dense.shape[0], bias=False, device="meta")
@@ -112,3 +119,31 @@ class SplitInputs(torch.nn.Module):
         total = _total(partial, self._group)
         bias = self._parameters["bias"]
         return (total if bias is None else total + bias).to(x.dtype)
+
+
+class SplitExperts(torch.nn.Module):
+    """Runs some of the experts, and sums over the ranks. The others' ids fall outside the share, and add nothing."""
+
+    def __init__(self, whole: Experts, experts: slice, group: Any) -> None:
+        super().__init__()
+        gate_up_scale, down_scale = (
+            scale if scale is None or scale.ndim == 0 else scale[experts]
+            for scale in (whole.gate_up_input_scale, whole.down_input_scale)
+        )
+        self.share = Experts(
+            _copied(whole.gate_up[experts]),
+            _copied(whole.down[experts]),
+            gate=whole.gate,
+            gate_up_bias=_bias_share(whole.gate_up_bias, experts),
+            down_bias=_bias_share(whole.down_bias, experts),
+            activations=whole.activations,
+            gate_up_input_scale=gate_up_scale,
+            down_input_scale=down_scale,
+            backend=whole._backend,
+        )
+        self._first, self._group = experts.start, group
+
+    def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, expert_weights: torch.Tensor) -> torch.Tensor:
+        group = self._group
+        partial = self.share(_shared_input(x, group), expert_ids - self._first, _shared_input(expert_weights, group))
+        return _total(partial.float(), group).to(x.dtype)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -11,10 +12,12 @@ import torch
 from fp4kit.formats import recipes
 from fp4kit.formats.checks import check_choice
 from fp4kit.formats.slabs import slab_elements
-from fp4kit.formats.spec import FORMATS, NVFP4, Format, format_named
+from fp4kit.formats.spec import FORMATS, MXFP4, NVFP4, Format, format_named
 from fp4kit.formats.tensor import FP4Tensor
+from fp4kit.models.expert_names import stacked_names
 from fp4kit.models.layers import choose_layers, fuse_siblings, guard_saving, is_named_by, sibling_groups, summary
 from fp4kit.models.skeleton import put
+from fp4kit.models.stacks import PROJECTIONS, is_gpt_oss, packed_experts, stack_of, stacks_in
 from fp4kit.nn.linear import Linear
 from fp4kit.nn.packed import zero_weight
 from fp4kit.ops.linear_checks import ACTIVATIONS
@@ -33,13 +36,13 @@ def quantize_model(
     activations: str | None = None,
     skip: Iterable[str] = DEFAULT_SKIP,
 ) -> Model:
-    """Replaces the linear layers of `model` by `fp4kit.nn.Linear`, in place, and returns it.
+    """Replaces the linear layers and experts of `model` by those of `fp4kit.nn`, in place, and returns it.
 
     Layers that cannot be quantized stay dense, and one warning says which and why.
 
     Args:
         model: any module.
-        format: "nvfp4" (the default) or "mxfp4".
+        format: "nvfp4" or "mxfp4". The default is NVFP4, and for gpt-oss MXFP4, in which only its experts are packed.
         recipe: as in `fp4kit.quantize`, except that NVFP4 defaults to "search".
         activations: how the layers round their input, as in `fp4kit.linear`.
         skip: layers to leave dense. Each entry is one or more whole parts of a dotted name, with shell wildcards.
@@ -48,10 +51,10 @@ def quantize_model(
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
     if isinstance(model, torch.nn.Linear):
         raise TypeError("model is a torch.nn.Linear, which cannot be replaced in place; use nn.Linear.from_dense")
-    spec, recipe = choose_recipe(format, recipe)
+    spec, recipe = choose_recipe(default_format(model) if format is None else format, recipe)
     if activations is not None:
         check_choice("activations", activations, ACTIVATIONS)
-    chosen = layers_to_quantize(model, {spec, FORMATS.get(activations or "", spec)}, skip)
+    chosen = layers_to_quantize(model, spec, activations, skip)
 
     aliases: dict[int, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
@@ -59,10 +62,8 @@ def quantize_model(
     del module  # Each dense weight is freed as soon as it is replaced.
     for group in sibling_groups(chosen):
         dense = {name: model.get_submodule(name) for name in group}
-        weights = quantize_siblings([layer.get_parameter("weight") for layer in dense.values()], spec, recipe)
-        layers = {}
-        for (name, old), weight in zip(dense.items(), weights, strict=True):
-            layers[name] = Linear(weight, old._parameters["bias"], activations=activations).train(old.training)
+        layers = dict(zip(group, _replacements(list(dense.values()), spec, recipe, activations), strict=True))
+        for name, old in dense.items():
             for alias in aliases[id(old)]:
                 put(model, alias, layers[name])
         if all(len(aliases[id(old)]) == 1 for old in dense.values()):
@@ -72,8 +73,29 @@ def quantize_model(
     return model
 
 
-def choose_recipe(format: str | None, recipe: str | None) -> tuple[Format, str]:
-    spec = NVFP4 if format is None else format_named(format)
+def _replacements(
+    siblings: Sequence[torch.nn.Module], format: Format, recipe: str, activations: str | None
+) -> list[torch.nn.Module]:
+    if stack := stack_of(siblings[0]):
+        dense = {projection: stack.oriented(siblings[0].get_parameter(projection)) for projection in PROJECTIONS}
+        stacked = {
+            projection: stack_weights(stack.experts, (quantize_siblings([each], format, recipe)[0] for each in experts))
+            for projection, experts in dense.items()
+        }
+        return [packed_experts(siblings[0], stacked, {}, activations)]
+    weights = quantize_siblings([layer.get_parameter("weight") for layer in siblings], format, recipe)
+    return [
+        Linear(weight, layer._parameters["bias"], activations=activations).train(layer.training)
+        for layer, weight in zip(siblings, weights, strict=True)
+    ]
+
+
+def default_format(model: torch.nn.Module) -> str:
+    return MXFP4.name if is_gpt_oss(model) else NVFP4.name
+
+
+def choose_recipe(format: str, recipe: str | None) -> tuple[Format, str]:
+    spec = format_named(format)
     if recipe is None:
         # A weight is quantized once and used for long, so the slower recipe pays.
         recipe = "search" if spec == NVFP4 else spec.recipes[0]
@@ -81,16 +103,22 @@ def choose_recipe(format: str | None, recipe: str | None) -> tuple[Format, str]:
     return spec, recipe
 
 
-def layers_to_quantize(model: torch.nn.Module, formats: Collection[Format], skip: Iterable[str]) -> list[str]:
+def layers_to_quantize(
+    model: torch.nn.Module, format: Format, activations: str | None, skip: Iterable[str]
+) -> list[str]:
     """Warns of the layers that have to stay dense, and of entries in `skip` that name nothing."""
     patterns = [skip] if isinstance(skip, str) else list(skip) if isinstance(skip, Iterable) else [skip]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"skip is {skip!r}; expected names of layers")
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    names += stacked_names(stacks_in(model))
     for pattern in patterns:
         if pattern not in DEFAULT_SKIP and not any(is_named_by(name, pattern) for name in names):
             warnings.warn(f"skip has {pattern!r}, which names no layer", stacklevel=3)
-    chosen, obstacles = choose_layers(model, formats, patterns)
+    chosen, obstacles = choose_layers(model, {format, FORMATS.get(activations or "", format)}, patterns)
+    if format == MXFP4 and is_gpt_oss(model):
+        # Its own layout, which other engines read, can hold nothing else.
+        chosen = [name for name in chosen if stack_of(model.get_submodule(name))]
     if obstacles:
         warnings.warn(_report(obstacles), stacklevel=3)
     return chosen
@@ -118,3 +146,16 @@ def quantize_siblings(weights: Sequence[torch.Tensor], format: Format, recipe: s
     maxima = [recipes.finite_row_maximum(weight[rows]).amax() for weight in weights for rows in row_slabs(weight)]
     scale = recipes.nvfp4_tensor_scale(torch.stack([each.to(weights[0].device) for each in maxima]).amax())
     return [quantize(weight, format.name, recipe=recipe, tensor_scale=scale.to(weight.device)) for weight in weights]
+
+
+def stack_weights(count: int, weights: Iterable[FP4Tensor]) -> FP4Tensor:
+    """`[count, N, K]`. Each matrix is copied as it comes, so that they are never all held twice."""
+    rest = iter(weights)
+    first = next(rest)
+    codes, scales = zero_weight((count, *first.shape), first.format, first.device).to_packed()
+    tensor_scale = None if first.tensor_scale is None else first.tensor_scale.new_empty((count, 1, 1))
+    for index, weight in enumerate(itertools.chain([first], rest) if not codes.is_meta else ()):
+        codes[index], scales[index] = weight.to_packed()
+        if tensor_scale is not None and weight.tensor_scale is not None:
+            tensor_scale[index] = weight.tensor_scale
+    return FP4Tensor.from_packed(codes, scales, first.format, tensor_scale=tensor_scale)

@@ -1,4 +1,4 @@
-"""`shard`: tensor parallelism, by the plan that transformers keeps for each architecture."""
+"""`shard`: tensor parallelism by the plan that transformers keeps for each architecture, and expert parallelism."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ import torch
 
 from fp4kit.formats.spec import FORMATS
 from fp4kit.models.layers import fuse_siblings, is_plain_linear, sibling_groups
-from fp4kit.models.parallel_layers import SplitInputs, SplitOutputs
+from fp4kit.models.parallel_layers import SplitExperts, SplitInputs, SplitOutputs
 from fp4kit.models.quantize import Model
 from fp4kit.models.skeleton import put
+from fp4kit.models.stacks import stacks_in
+from fp4kit.nn.experts import Experts
 from fp4kit.nn.linear import Linear
 
 if TYPE_CHECKING:
@@ -26,10 +28,10 @@ _STYLES = (_OUTPUTS, _INPUTS, _GATHERED_OUTPUTS, _SLICED_INPUTS)
 
 
 def shard(model: Model, device_mesh: DeviceMesh) -> Model:
-    """Keeps this rank's share of each linear layer, in place, and moves the model to the mesh's device.
+    """Keeps this rank's share of the linear layers and packed experts, in place, and moves the model to its device.
 
     Every rank calls this with the same model, and later the model with the same input. Attention is split between
-    heads and everything else between blocks, so no weight changes. Shares need not be equal.
+    heads, experts stay whole and all else is split between blocks, so no weight changes. Shares need not be equal.
 
     Args:
         model: a transformers model, best on the CPU, so that no GPU ever holds all of it.
@@ -43,21 +45,29 @@ def shard(model: Model, device_mesh: DeviceMesh) -> Model:
         raise ValueError(f"device_mesh has {device_mesh.ndim} dimensions; expected one, such as mesh['tp']")
     ranks, rank, group = device_mesh.size(), device_mesh.get_local_rank(), device_mesh.get_group()
     styles = _styles(model)
+    experts = {name: module.num_experts for name, module in model.named_modules() if isinstance(module, Experts)}
+    if not styles and not experts:
+        raise ValueError(f"model is a {type(model).__name__}, for which transformers has no tensor-parallel plan")
     pieces = {name: _pieces(model, name, styles) for name in styles}
-    for name, count in pieces.items():
+    for name, count in (pieces | experts).items():
         if count < ranks:
-            raise ValueError(
-                f"{name} has {count} whole heads or blocks to share out; expected one for each of {ranks} ranks"
-            )
+            what = "experts" if name in experts else "whole heads or blocks"
+            raise ValueError(f"{name} has {count} {what} to share out; expected one for each of {ranks} ranks")
+
+    def share_of(count: int, width: int = 1) -> slice:
+        return slice(count * rank // ranks * width, count * (rank + 1) // ranks * width)
 
     device = torch.empty(0, device=device_mesh.device_type).device
+    for name, count in experts.items() if ranks > 1 else ():
+        whole: Any = model.get_submodule(name)
+        put(model, name, SplitExperts(whole, share_of(count), group).to(device).train(whole.training))
     for names in sibling_groups(styles) if ranks > 1 else ():
         shares = {}
         for name in names:
-            whole: Any = model.get_submodule(name)
+            whole = model.get_submodule(name)
             splits_outputs = styles[name] in (_OUTPUTS, _GATHERED_OUTPUTS)
             width = (whole.out_features if splits_outputs else whole.in_features) // pieces[name]
-            features = slice(pieces[name] * rank // ranks * width, pieces[name] * (rank + 1) // ranks * width)
+            features = share_of(pieces[name], width)
             layer: SplitOutputs | SplitInputs
             if splits_outputs:
                 layer = SplitOutputs(whole, features, group, gathers=styles[name] == _GATHERED_OUTPUTS)
@@ -70,20 +80,19 @@ def shard(model: Model, device_mesh: DeviceMesh) -> Model:
 
 
 def _styles(model: Any) -> dict[str, str]:
-    """How each layer is split. All else stays whole on every rank, as does the output head."""
+    """How each linear layer is split. The output head and dense experts stay whole on every rank."""
     if not hasattr(model, "tp_plan"):
         raise TypeError(f"model is a {type(model).__name__}; expected a transformers model")
-    if any(isinstance(module, (SplitInputs, SplitOutputs)) for module in model.modules()):
+    if any(isinstance(module, (SplitExperts, SplitInputs, SplitOutputs)) for module in model.modules()):
         raise ValueError("model is sharded already")
     plan, head, styles = model.tp_plan or {}, model.get_output_embeddings(), {}
+    stacks = stacks_in(model)
     for name, part in (*model.named_modules(), *model.named_parameters()):
         style = plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name)) or plan.get(name)
-        if style in _STYLES and part is not head:
+        if style in _STYLES and part is not head and name.rpartition(".")[0] not in stacks:
             if not (isinstance(part, Linear) or is_plain_linear(part)):
                 raise ValueError(f"{name} is a {type(part).__name__}; expected a linear layer, as only those are split")
             styles[name] = style
-    if not styles:
-        raise ValueError(f"model is a {type(model).__name__}, for which transformers has no tensor-parallel plan")
     return styles
 
 

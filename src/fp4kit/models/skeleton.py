@@ -17,6 +17,11 @@ _NAMES_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation\w*")
 _COUNTS_LAYERS = re.compile(r"(n|num|encoder|decoder)_(hidden_)?layers?")
 _COUNTS_OBJECTS = re.compile(r"(n|num)_\w*(layers?|experts|labels)")
 _MAX_OBJECTS = 1 << 16
+_GATE_SETTINGS = ("swiglu_alpha", "swiglu_limit")  # Not every release of transformers looks at them.
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and bool(0 < value <= torch.finfo(torch.float32).max)
 
 
 def _vetted(config: Section, tensor_count: int) -> dict[str, Any]:
@@ -28,6 +33,8 @@ def _vetted(config: Section, tensor_count: int) -> dict[str, Any]:
             raise config.error(key, f"a number of layers that the checkpoint's {tensor_count} tensors could fill")
         if isinstance(value, int) and _COUNTS_OBJECTS.fullmatch(key) and value > _MAX_OBJECTS:
             raise config.error(key, f"at most {_MAX_OBJECTS}")
+        if key in _GATE_SETTINGS and config.get("model_type") == "gpt_oss" and not _is_positive(value):
+            raise config.error(key, "a positive number")
         values[key] = _vetted(config.section(key), tensor_count) if isinstance(value, dict) else value
     return values
 

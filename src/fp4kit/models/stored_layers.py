@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from fp4kit.formats.checks import FLOAT_DTYPES
-from fp4kit.formats.spec import NVFP4
+from fp4kit.formats.spec import NVFP4, Format
 from fp4kit.formats.tensor import FP4Tensor
 from fp4kit.models.documents import FileError
 from fp4kit.models.families.interface import SCALES, Family, Scheme
 from fp4kit.models.tensor_files import StoredTensor
 from fp4kit.models.weight_files import Weights
-from fp4kit.nn.linear import Linear
+
+DENSE_DTYPES = (*FLOAT_DTYPES, torch.float64)
 
 
 def checked(tensor: StoredTensor, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...]) -> StoredTensor:
@@ -23,6 +24,11 @@ def checked(tensor: StoredTensor, dtypes: Collection[torch.dtype], *shapes: tupl
     if tensor.shape not in shapes:
         raise tensor.error(f"has shape {tensor.shape}; expected {' or '.join(map(str, shapes))}")
     return tensor
+
+
+def check_blocks(codes: StoredTensor, k: int, format: Format) -> None:
+    if k % format.block:
+        raise codes.error(f"has K = {k}; expected a multiple of {format.block}, the block size of {format.name}")
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,10 @@ class StoredLinear:
     input_scale: StoredTensor | None
 
     @classmethod
-    def find(cls, weights: Weights, name: str, shape: torch.Size, family: Family, scheme: Scheme) -> StoredLinear:
+    def find(cls, weights: Weights, name: str, shape: Sequence[int], family: Family, scheme: Scheme) -> StoredLinear:
         (n, k), format = shape, scheme.format
         codes = checked(weights.require(f"{name}.{family.codes}"), (torch.uint8,), (n, k // 2))
-        if k % format.block:
-            raise codes.error(f"has K = {k}; expected a multiple of {format.block}, the block size of {format.name}")
+        check_blocks(codes, k, format)
         # Bytes where E4M3 belongs are likelier to be E8M0 under a wrong config than E4M3 under a wrong dtype.
         scale_dtypes = (format.scale_dtype,) if format == NVFP4 else (torch.uint8, format.scale_dtype)
         scales = checked(weights.require(f"{name}.{SCALES}"), scale_dtypes, (n, k // format.block))
@@ -63,6 +68,10 @@ class StoredLinear:
             raise stored.error(f"is {value.item():g}; expected a positive, finite scale")
         return multiplier
 
+    def check_scales(self, activations: str | None) -> None:
+        self.read_tensor_scale()
+        self.read_input_scale(activations)
+
     def read_tensor_scale(self) -> torch.Tensor | None:
         return None if self.tensor_scale is None else self._multiplier(self.tensor_scale, is_used=True)
 
@@ -78,12 +87,3 @@ class StoredLinear:
             problem = f"tensor {self.name}.{self.family.input_scale} is missing, and NVFP4 activations need it"
             raise FileError(self.weights.listing, problem)
         return None
-
-    def read(self, dense: torch.nn.Module, device: torch.device, activations: str | None) -> torch.nn.Module:
-        """The module to stand in for `dense`, whose other parameters are loaded already."""
-        scale = self.read_input_scale(activations)
-        scale = None if scale is None else scale.to(device)
-        bias = dense._parameters["bias"]
-        layer = Linear(self.read_weight().to(device), bias, activations=activations, input_scale=scale)
-        layer._is_w4a4 |= self.scheme.is_w4a4
-        return layer

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -54,6 +54,14 @@ class StoredTensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        """Those of the files that it is read from."""
+        return [self]
+
+    def __getitem__(self, index: int) -> StoredTensor:
+        return replace(self, shape=self.shape[1:], offset=self.offset + index * (self.nbytes // self.shape[0]))
 
     def error(self, problem: str) -> FileError:
         return FileError(self.path, f"tensor {self.name} {problem}")

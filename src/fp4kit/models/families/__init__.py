@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from fp4kit.models.documents import Section, read_json
-from fp4kit.models.families import compressed_tensors, modelopt, quark
+from fp4kit.models.families import compressed_tensors, gpt_oss, modelopt, quark
 from fp4kit.models.families.interface import Family
 from fp4kit.models.sources import MODELOPT_CONFIG
 
 FAMILIES = {family.name: family for family in (compressed_tensors.FAMILY, modelopt.FAMILY, quark.FAMILY)}
+FAMILIES[gpt_oss.METHOD] = gpt_oss.FAMILY
 
 
 def find_family(config: Section) -> tuple[Family, Section] | None:

@@ -1,4 +1,4 @@
-"""compressed-tensors: NVFP4 and MXFP4. It is also the family that is written."""
+"""compressed-tensors: NVFP4 and MXFP4. It is also what we write, gpt-oss aside."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FORMATS = {"nvfp4-pack-quantized": NVFP4, "mxfp4-pack-quantized": MXFP4}
 _FORMAT_NAMES = {format: name for name, format in _FORMATS.items()}
 _MIXED = "mixed-precision"
 _CLASS = "Linear"
-_REGEX = "re:"
+REGEX = "re:"
 # Of the entries that match a layer, the most specific wins.
 _BY_NAME, _BY_REGEX, _BY_CLASS = range(3)
 
@@ -28,7 +28,7 @@ def _match(section: Section, key: str, names: Sequence[str]) -> int | None:
     if any(name in entries for name in names):
         return _BY_NAME
     try:
-        patterns = [re.compile(entry.removeprefix(_REGEX)) for entry in entries if entry.startswith(_REGEX)]
+        patterns = [re.compile(entry.removeprefix(REGEX)) for entry in entries if entry.startswith(REGEX)]
     except re.error as error:
         raise section.error(key, f"valid regular expressions ({error})") from None
     if any(pattern.match(name) for pattern in patterns for name in names):
@@ -107,18 +107,19 @@ def settings_for(schemes: Mapping[str, Scheme | None]) -> dict[str, Any]:
     }
 
 
-def tensors_for(layer: str, weight: FP4Tensor, input_scale: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
-    """What is stored of a layer, apart from its bias."""
+def tensors_for(layer: str, weight: FP4Tensor, input_scale: torch.Tensor | None) -> dict[str, torch.Tensor]:
+    """What is stored of a layer, apart from its bias. For a stack of layers, each tensor has their axis first."""
     codes, scales = weight.to_packed()
     one = torch.ones(1, dtype=torch.float32, device=weight.device)
-    scale = one if weight.tensor_scale is None else weight.tensor_scale.flatten()
-    is_nvfp4 = weight.format == NVFP4.name
-    if not scale.is_meta and not bool((scale == (scale[:1] if is_nvfp4 else one)).all()):
+    batch, is_nvfp4 = weight.shape[:-2], weight.format == NVFP4.name
+    by_row = (one if weight.tensor_scale is None else weight.tensor_scale).expand(*weight.shape[:-1], 1)[..., 0]
+    scale = by_row[..., :1] if is_nvfp4 else one
+    if not scale.is_meta and not bool((by_row == scale).all()):
         storable = "one for the whole weight" if is_nvfp4 else "none for MXFP4"
         raise ValueError(f"{layer} has a tensor_scale that {FAMILY.name} cannot store; expected {storable}")
     tensors = {FAMILY.codes: codes, SCALES: scales}
     if is_nvfp4:
-        tensors |= {SCALES: scales.view(NVFP4.scale_dtype), FAMILY.tensor_scale: one / scale[:1]}
+        tensors |= {SCALES: scales.view(NVFP4.scale_dtype), FAMILY.tensor_scale: one / scale}
         if input_scale is not None:
-            tensors[FAMILY.input_scale] = one / input_scale
-    return {f"{layer}.{key}": tensor for key, tensor in tensors.items()}
+            tensors[FAMILY.input_scale] = one / input_scale.expand(batch)[..., None]
+    return tensors

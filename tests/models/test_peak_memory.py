@@ -19,8 +19,8 @@ def test_neither_quantize_nor_load_holds_the_dense_model(tmp_path):
 
 
 def test_nor_do_they_hold_a_layer_of_dense_experts(tmp_path):
-    sizes = expert_memory.measure(tmp_path, 512, 1, 32, ["--format", "mxfp4"])
+    sizes = expert_memory.measure(tmp_path, 512, 1, 64, ["--format", "mxfp4"])
     # The quantizer's working memory is fixed, and larger than these tensors.
-    allowed = sizes["packed"] + 4 * sizes["largest"] + 30e6
-    assert allowed < 0.7 * sizes["dense"]
+    allowed = sizes["packed"] + 4 * sizes["largest"] + 50e6
+    assert allowed < 0.6 * sizes["dense"]
     assert sizes["quantize"] < allowed and sizes["load"] < allowed

@@ -172,13 +172,16 @@ def convert(
             yield tensor.name, tensor.read()
         for key, weight in packed_weights():
             yield from writer.packed(key, weight)
+            del weight  # Before the next is made.
             done += dense[key].nbytes
             advance(done / total)
 
     with staged(target, overwrite) as stage:
         # The code that "auto_map" names is not copied.
         config = {key: value for key, value in checkpoint.config.values.items() if key != "auto_map"}
-        write_json(stage / CONFIG, config | {"quantization_config": writer.settings(_layers_without_a_place(checkpoint))})
+        write_json(
+            stage / CONFIG, config | {"quantization_config": writer.settings(_layers_without_a_place(checkpoint))}
+        )
         if (source / GENERATION_CONFIG).is_file():
             copy_file(source / GENERATION_CONFIG, stage / GENERATION_CONFIG)
         copy_tokenizer(source, stage)

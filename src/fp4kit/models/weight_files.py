@@ -101,6 +101,7 @@ def write_weights(
         write_json(folder / INDEX, {"metadata": {"total_size": nbytes}, "weight_map": files})
     for name, tensor in tensors:
         unwritten.pop(name).write(tensor)
+        del tensor  # It may be a view of something large, which must not outlive its turn.
     if unwritten:
         raise next(iter(unwritten.values())).error("was never written")
     return nbytes

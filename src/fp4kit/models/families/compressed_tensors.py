@@ -109,7 +109,8 @@ def settings_for(schemes: Mapping[str, Scheme | None]) -> dict[str, Any]:
 
 def tensors_for(layer: str, weight: FP4Tensor, input_scale: torch.Tensor | None) -> dict[str, torch.Tensor]:
     """What is stored of a layer, apart from its bias. For a stack of layers, each tensor has their axis first."""
-    codes, scales = weight.to_packed()
+    # Unlike `to_packed`, these do not copy the rows of a plain stack.
+    codes, scales = weight._plain_codes(0, weight._rows), weight._plain_scales(0, weight._rows)
     one = torch.ones(1, dtype=torch.float32, device=weight.device)
     batch, is_nvfp4 = weight.shape[:-2], weight.format == NVFP4.name
     by_row = (one if weight.tensor_scale is None else weight.tensor_scale).expand(*weight.shape[:-1], 1)[..., 0]

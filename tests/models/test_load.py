@@ -174,3 +174,9 @@ def test_a_weight_only_checkpoint_can_round_its_activations(saved):
     layers = packed_layers(fp4kit.load(saved, activations="nvfp4")).values()
     assert {(layer.activations, layer.input_scale) for layer in layers} == {("nvfp4", None)}
     assert not any("input" in name for name in load_file(saved / "model.safetensors") if "proj" in name)
+
+
+def test_a_config_with_an_infinite_setting(tmp_path):
+    model = tiny_model(step_limit=[0.0, torch.inf])
+    fp4kit.save(fp4kit.quantize_model(model, "mxfp4"), tmp_path)
+    assert fp4kit.load(tmp_path).config.step_limit == [0.0, torch.inf]

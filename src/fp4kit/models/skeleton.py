@@ -66,6 +66,7 @@ def build_skeleton(config: Section, tensor_count: int, dtype: torch.dtype) -> An
     config_class = transformers.CONFIG_MAPPING[model_type]
     model_class, values = _model_class(config, config_class), _vetted(config, tensor_count)
     try:
+        values = config_class._decode_special_floats(values)  # JSON has no Inf, so transformers writes an object.
         return on_meta(model_class, config_class.from_dict(values), dtype)
     except Exception as error:  # A bad value fails wherever it is first used, with any kind of error.
         if isinstance(error, KeyError) and (key := next((key for key in values if (values[key],) == error.args), None)):

@@ -16,7 +16,7 @@ LAYERS = [{"formats"}, {"backends"}, {"ops"}, {"nn", "tasks"}, {"models"}, {"ben
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 # The package's own `__init__` gathers the public names, so using one means importing from that height.
 PUBLIC_HEIGHT = HEIGHT["models"] + 0.5
-SHARED_BY_BACK_ENDS = {"interface", "operands", "per_expert", "swiglu"}
+SHARED_BY_BACK_ENDS = {"allocation", "interface", "operands", "per_expert", "swiglu"}
 SOURCES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 
 

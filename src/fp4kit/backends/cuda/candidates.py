@@ -102,7 +102,8 @@ def _skinny_plans(problem: LinearProblem, chip: Chip) -> Iterator[SkinnyPlan]:
         turns = ceil_div(ceil_div(steps, split), warps)
         if split > steps or depth > turns or (warps > 1 and warps >= 2 * ceil_div(steps, split)):
             continue
-        if split > 1 and tiles * groups > 2 * warps:  # Too many sums in each thread to exchange from registers.
+        # A second warp costs less than a second block. And a thread can exchange only so many sums from registers.
+        if split > 1 and (warps == 1 or tiles * groups > 2 * warps):
             continue
         registers = _skinny_registers(problem, tiles, groups, depth, staged)
         plan = SkinnyPlan(tiles, groups, warps, split, depth, registers, staged)

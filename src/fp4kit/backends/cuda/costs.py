@@ -24,16 +24,16 @@ _SMS_IN_CLUSTERS = {3: 117, 4: 120, 6: 102}
 
 
 class _Staging:
-    fixed = 1.22
-    bytes_per_us = 1900000.0
+    fixed = 1.2
+    bytes_per_us = 2530000.0
 
 
 class _Decoding:
     """Relative to narrow MXFP4 as 16-bit floats."""
 
-    nvfp4 = 1.17
+    nvfp4 = 1.13
     any_mxfp4 = 1.2
-    to_fp8 = 0.847
+    to_fp8 = 0.879
 
 
 class _Gemv:
@@ -49,57 +49,59 @@ class _Gemv:
 
 
 class _Skinny:
-    fixed = 0.617
-    sharpness = 6.73
-    decode_tile = 0.11
-    multiply_fragment = 0.00126
-    load_group = 0.0847
-    convert_group = 0.111
-    warp = 0.111
-    cold_warp = 2.45  # More, for the part of the weight that was not prefetched.
-    lone_warp = 1.47  # Its slowdown with no other to fill its stalls.
-    load_latency = 0.206
-    token_step = 0.0069  # Through L1.
-    crowding = 0.538  # Of a block. Placed around the previous kernel, blocks with room to spare settle unevenly.
-    staggering = 0.1  # Waves that do not run in step cost this much less than whole ones.
-    contention = (
-        0.0907  # Of the turns of the other warps on its scheduler, which a warp with one load in flight waits out.
-    )
-    ragged_latency = 0.0951  # A guarded load does not stay in flight across a turn.
-    finish_fragment = 0.00577
-    finish_warp = 0.075
-    exchange = 0.362
+    fixed = 1.16
+    sharpness = 11.3
+    decode_tile = 0.108
+    multiply_fragment = 0.000699
+    load_group = 0.0982
+    convert_group = 0.102
+    warp = 0.0175
+    cold_warp = 2.62  # More, for the part of the weight that was not prefetched.
+    lone_warp = 1.02  # Its slowdown with no other to fill its stalls.
+    load_latency = 0.211
+    token_step = 0.00556  # Through L1.
+    crowding = 0.369  # Of a block. Placed around the previous kernel, blocks with room to spare settle unevenly.
+    staggering = 0.535  # Waves that do not run in step cost this much less than whole ones.
+    contention = 0.102  # The share of other warps' turns that a warp waits out.
+    ragged_latency = 0.0789  # A guarded load does not stay in flight across a turn.
+    draining = 0.0121  # Of the life of a block that starts late, while the chip empties.
+    late_start = 1.9
+    finish_fragment = 0.00458
+    finish_warp = 0.0538
+    exchange = 0.343
 
 
 class _Gemm:
-    fixed = 0.824
-    sharpness = 5.41
-    token_step = 0.00229  # For one panel, on the 16-bit tensor cores.
-    promoting = 0.371  # Extra, on the FP8 ones.
-    decode_step = 0.171
-    tensor_interference = 0.505  # Decoding and the tensor cores share the register file.
-    lone_decode_step = 0.22
-    lone_tensor_share = 0.284
-    sm_bytes_per_us = 173000.0
-    l2_bytes_per_us = 15900000.0
-    gather_step = 0.0454
-    fill_latency = 0.929
-    crowding = 0.0331  # As above, but of the main loop.
-    restart = 1.08  # Of a block that is not persistent.
-    sharing = 2.8
-    crowded_exchange = 0.0397
-    tile = 0.617
-    store_token = 0.00346
-    exchange = 0.0122
-    exchange_token = 0.00927
-    team = 0.0329
-    scan = 0.535
-    scan_step = 0.0644
+    fixed = 0.684
+    sharpness = 6.61
+    token_step = 0.00239  # For one panel, on the 16-bit tensor cores.
+    promoting = 0.423  # Extra, on the FP8 ones.
+    decode_step = 0.189
+    tensor_interference = 0.453  # Decoding and the tensor cores share the register file.
+    lone_decode_step = 0.253
+    lone_tensor_share = 0.322
+    sm_bytes_per_us = 161000.0
+    l2_bytes_per_us = 14700000.0
+    gather_step = 0.047
+    fill_latency = 0.573
+    crowding = 0.0421  # As above, but of the main loop.
+    restart = 0.385  # Of a block that is not persistent.
+    sharing = 2.25
+    crowded_exchange = 0.108
+    tile = 0.406
+    store_token = 0.00214
+    exchange = 0.00456
+    exchange_token = 0.00847
+    team = 0.0563
+    team_token = 0.0028
+    scan = 0.738
+    scan_step = 0.0191
 
 
 class _Experts:
     sorting = 5.0
-    gather_token_step = 0.0028
+    gather_token_step = 0.0032
+    hidden_tokens = 6  # The main loop hides the gathering of this many.
 
 
 def cost(problem: LinearProblem, plan: Plan, chip: Chip) -> float:
@@ -117,7 +119,8 @@ def gathering_cost(problem: LinearProblem, plan: SkinnyPlan | GemmPlan, in_produ
     if isinstance(plan, SkinnyPlan) or staging_for(problem, plan):
         return 0.0
     if in_product:
-        copies = problem.batch * problem.m * ceil_div(problem.n, plan.rows) * ceil_div(problem.k, STEP_SIZE)
+        exposed = max(problem.m - _Experts.hidden_tokens, 0)
+        copies = problem.batch * exposed * ceil_div(problem.n, plan.rows) * ceil_div(problem.k, STEP_SIZE)
         return copies * _Experts.gather_token_step / chip.sms
     return _Staging.fixed + 3 * problem.batch * problem.m * problem.k / _Staging.bytes_per_us
 
@@ -186,12 +189,15 @@ def _skinny(problem: LinearProblem, plan: SkinnyPlan, chip: Chip) -> float:
     latency = ceil_div(turns, plan.depth) * _Skinny.load_latency
     if plan.depth > 1 and problem.k % (STEP_SIZE * plan.warps * plan.split * plan.depth):
         latency += turns * _Skinny.ragged_latency
-    waiting = lives * (turns * turn * slowdown + latency)
+    life = turns * turn * slowdown + latency
+    waiting = lives * life
     activations = blocks_on_sm * steps * min(problem.m, plan.tokens) * _Skinny.token_step
 
     finishing = _Skinny.finish_fragment * plan.tiles * plan.groups + _Skinny.finish_warp * plan.warps
     if plan.split > 1:
         finishing += _Skinny.exchange
+    if waves > 1:
+        finishing += _Skinny.late_start + _Skinny.draining * life
     return _Skinny.fixed + finishing + _slowest(_Skinny.sharpness, _reading(problem), issuing, waiting, activations)
 
 
@@ -240,7 +246,7 @@ def _around_main_loop(plan: GemmPlan, turns: int, resident: int) -> float:
         time += _Gemm.exchange + _Gemm.exchange_token * plan.tokens * plan.consumers * resident
         time += _Gemm.crowded_exchange * plan.split * resident
     if plan.teams > 1:
-        time += _Gemm.team * plan.teams
+        time += (_Gemm.team + _Gemm.team_token * plan.tokens) * plan.teams
     if plan.gathers and plan.arithmetic == FP8:
         time += _Gemm.scan + _Gemm.scan_step * turns
     return time

@@ -118,7 +118,7 @@ DEVICE void init_barriers(Shared& shared) {
       if constexpr (Blocks::kGathers) {
         shared.gathered[stage].init(1);
       }
-      shared.drained[stage].init((kSharing + RELEASE_MODE * 31) * kTeamThreads / kWarpSize);
+      shared.drained[stage].init(kTeamThreads + (kSharing - 1) * kTeamThreads / kWarpSize);
     }
     if constexpr (kRanks > 1) {
       Sum::init(shared.received, blockIdx.x % kSplit);

@@ -97,20 +97,13 @@ struct Consumer {
       load_matrices(weights[half].words, code_addresses[half] + offset);
       load_shared(weights[half].scales, scale_addresses[half] + offset);
     }
-    __syncwarp();  // One lane releases the stage for all. Right before that, this would make ptxas serialise the
-                   // wgmmas.
     return stage;
   }
 
-  // Hands a stage back to every producer that writes to it.
+  // Hands a stage back to every producer that writes to it. Each lane has read weights, so each arrives. The other
+  // block writes only activations, which the warp as a whole has finished with.
   DEVICE void release(int stage) {
-#if RELEASE_MODE == 0
-    if (lane_index() == 0) {
-      shared.drained[stage].arrive();
-    }
-#else
     shared.drained[stage].arrive();
-#endif
     if (kSharing > 1 && lane_index() == 0) {
       shared.drained[stage].arrive_in_block(sharing_rank() ^ 1);
     }

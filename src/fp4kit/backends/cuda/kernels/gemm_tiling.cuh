@@ -7,7 +7,6 @@
 #include "split_sum.cuh"
 #include "wgmma.cuh"
 
-#define RELEASE_MODE 0
 using Weight = WEIGHT_OPERAND;
 using Operand = OPERAND_TYPE;
 using Out = OUTPUT;

@@ -83,6 +83,8 @@ def _skinny_registers(problem: LinearProblem, tiles: int, groups: int, depth: in
         if isinstance(x, Dense) and (not has_vectors(x) or (problem.activations and x.dtype != torch.bfloat16)):
             converting += 32 * groups
     in_flight = depth * (10 * tiles + x_words * groups)
+    if depth > 1 and groups > 2 and problem.k % STEP_SIZE:  # Guarded loads need their zeros beside the old values.
+        in_flight += x_words * groups
     weight = problem.weight
     ragged = not is_tiled(weight) and (problem.n % PANEL_ROWS or problem.k % STEP_SIZE)
     holds_addresses = ragged or weight.scale_layout.key == "nvidia" or not weight.aligned

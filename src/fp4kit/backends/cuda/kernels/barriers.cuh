@@ -41,8 +41,15 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  DEVICE void arrive_in_block(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address(), rank)) : "memory");
+  // These two are predicated by hand, because a branch between wgmmas makes ptxas serialise them.
+  DEVICE void arrive(bool present) {
+    asm volatile(IF_PRESENT("mbarrier.arrive.shared::cta.b64 _, [%1];")::"r"(u32(present)), "r"(address()) : "memory");
+  }
+
+  DEVICE void arrive_in_block(int rank, bool present) {
+    asm volatile(IF_PRESENT("mbarrier.arrive.shared::cluster.b64 _, [%1];")::"r"(u32(present)),
+                 "r"(in_block(address(), rank))
+                 : "memory");
   }
 
   // Keeps the phase open until this thread's copy_async calls have landed.

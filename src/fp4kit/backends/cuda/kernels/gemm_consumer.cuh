@@ -102,10 +102,10 @@ struct Consumer {
 
   // Hands a stage back to every producer that writes to it. Each lane has read weights, so each arrives. The other
   // block writes only activations, which the warp as a whole has finished with.
-  DEVICE void release(int stage) {
-    shared.drained[stage].arrive();
-    if (kSharing > 1 && lane_index() == 0) {
-      shared.drained[stage].arrive_in_block(sharing_rank() ^ 1);
+  DEVICE void release(int stage, bool held = true) {
+    shared.drained[stage].arrive(held);
+    if constexpr (kSharing > 1) {
+      shared.drained[stage].arrive_in_block(sharing_rank() ^ 1, held && lane_index() == 0);
     }
   }
 
@@ -119,7 +119,7 @@ struct Consumer {
     static_assert(2 * kBatchChunks <= kStepChunks);
     __builtin_assume(turns > 0);
     const u64 first_lines = describe_lines(shared_address(shared.x));
-    int previous_stage = -1;
+    int previous_stage = 0;
     ROLLED
     for (int turn = 0; turn < turns; turn++) {
       WeightStep weights;
@@ -128,8 +128,8 @@ struct Consumer {
       UNROLL
       for (int first_chunk = 0; first_chunk < kStepChunks; first_chunk += kBatchChunks) {
         wgmma_wait<1>();
-        if (first_chunk == kBatchChunks && previous_stage >= 0) {
-          release(previous_stage);
+        if (first_chunk == kBatchChunks) {
+          release(previous_stage, turn > 0);
         }
         u32 fragments[kBatchChunks][kSlices][4];
         UNROLL

@@ -87,6 +87,7 @@ class _Gemm:
     crowding = 0.0421  # As above, but of the main loop.
     restart = 0.385  # Of a block that is not persistent.
     sharing = 2.25
+    power_saving = 0.016  # Of a long product, whose clock depends on the power that sharing saves in L2.
     crowded_exchange = 0.108
     tile = 0.406
     store_token = 0.00214
@@ -237,7 +238,8 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, chip: Chip) -> float:
     full_wave = min(chip.sms * resident, blocks / (waves - 1))
     last_wave = max(blocks - (waves - 1) * full_wave, 1)
     restarts = (waves - 1) * _Gemm.restart if plan.split * plan.teams > 1 else 0
-    return time + restarts + (waves - 1) * wave(full_wave, resident) + wave(last_wave, resident)
+    all_waves = (waves - 1) * wave(full_wave, resident) + wave(last_wave, resident)
+    return time + restarts + all_waves * (1 - _Gemm.power_saving * (plan.sharing - 1))
 
 
 def _around_main_loop(plan: GemmPlan, turns: int, resident: int) -> float:

@@ -8,9 +8,7 @@ from fp4kit.backends.cpu import library
 from fp4kit.bench import machine
 from fp4kit.bench.timing import default_device
 from fp4kit.cli.output import JsonOption, print_json
-from fp4kit.ops.dispatch import backend_name
-
-OPERATIONS = ("quantize", "dequantize", "linear")
+from fp4kit.ops.dispatch import OPERATIONS, backend_name
 
 
 def info(json: JsonOption = False) -> None:

@@ -53,8 +53,7 @@ def _assert_valid_launch(launch, chip):
     assert launch.shared_bytes + RESERVED_SHARED_BYTES <= chip.shared_bytes
     assert all(field is POINTER or 0 <= field < 2**63 for field in launch.fields)
     if box := launch.box:
-        assert box.lines <= MOST_BOX_LINES
-        assert box.lines % 8 == 0  # The swizzle's period.
+        assert 0 < box.lines <= min(MOST_BOX_LINES, box.shape[1])
         assert all(0 < size < 2**32 for size in box.shape)
         assert all(stride * box.element_bytes in range(16, 2**40, 16) for stride in box.strides)
 

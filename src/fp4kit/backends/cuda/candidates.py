@@ -11,7 +11,16 @@ import torch
 from fp4kit.backends.cuda.chip import MOST_REGISTERS, RESERVED_SHARED_BYTES, Chip
 from fp4kit.backends.cuda.device_types import has_vectors, is_tiled
 from fp4kit.backends.cuda.launch import CHUNK_SIZE, PANEL_ROWS, STEP_SIZE, TOKEN_GROUP, WARP_SIZE
-from fp4kit.backends.cuda.plans import FP8, Arithmetic, GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
+from fp4kit.backends.cuda.plans import (
+    FP8,
+    LEAST_SPARE_FP8_REGISTERS,
+    Arithmetic,
+    GemmPlan,
+    GemvPlan,
+    Plan,
+    SkinnyPlan,
+    exact_arithmetic,
+)
 from fp4kit.backends.cuda.products import copy_engine_can_read
 from fp4kit.backends.interface import Dense, LinearProblem, Packed
 from fp4kit.formats.layouts import TILED_TIGHT_SCALES, ceil_div
@@ -19,8 +28,8 @@ from fp4kit.formats.spec import MXFP4
 
 ONE_LAUNCH_TOKENS = 16  # Up to here, rounding to MXFP4 happens inside the product unless that is much slower.
 _MOST_SKINNY_TOKENS = 64
-_GEMM_TOKENS = (16, 32, 64, 96, 128, 160, 192, 256)
-_FP8_TOKENS = (16, 32, 64, 96, 128, 176, 208)
+_GEMM_TOKENS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256)
+_FP8_TOKENS = (16, 32, 48, 64, 80, 96, 128, 160, 176, 192, 208)
 TILE_TOKENS = (TOKEN_GROUP, *sorted({*_GEMM_TOKENS, *_FP8_TOKENS}))
 _MOST_STAGES = 12
 _TEAMINGS = ((1, 1), (1, 2), (1, 4), (2, 1), (2, 2), (3, 1), (4, 1))  # Panels and teams.
@@ -144,9 +153,8 @@ def _has_registers(plan: GemmPlan) -> bool:
     """With fewer to spare, ptxas spills or serialises the wgmmas."""
     if plan.arithmetic != FP8:
         return plan.spare_registers >= 64
-    return plan.spare_registers >= (56 if plan.consumer_registers < 224 else 40) and not (
-        plan.shared_totals and plan.teams > 1
-    )
+    least = LEAST_SPARE_FP8_REGISTERS + (8 if plan.consumer_registers < 224 else 0)
+    return plan.spare_registers >= least and not (plan.shared_totals and plan.teams > 1)
 
 
 def _with_deepest_ring(plan: GemmPlan, steps: int, chip: Chip) -> GemmPlan | None:

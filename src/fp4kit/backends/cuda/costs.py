@@ -110,8 +110,7 @@ def cost(problem: LinearProblem, plan: Plan, chip: Chip) -> float:
         return _gemv(problem, plan, chip)
     product = _skinny(problem, plan, chip) if isinstance(plan, SkinnyPlan) else _gemm(problem, plan, chip)
     if staging := staging_for(problem, plan):
-        moved = 2 * problem.batch * problem.m * problem.k + staging.scratch_bytes
-        return product + _Staging.fixed + moved / _Staging.bytes_per_us
+        return product + _staging(problem, staging.scratch_bytes)
     return product
 
 
@@ -123,12 +122,16 @@ def gathering_cost(problem: LinearProblem, plan: SkinnyPlan | GemmPlan, in_produ
         exposed = max(problem.m - _Experts.hidden_tokens, 0)
         copies = problem.batch * exposed * ceil_div(problem.n, plan.rows) * ceil_div(problem.k, STEP_SIZE)
         return copies * _Experts.gather_token_step / chip.sms
-    return _Staging.fixed + 3 * problem.batch * problem.m * problem.k / _Staging.bytes_per_us
+    return _staging(problem, problem.batch * problem.m * problem.k)  # Most of x is read again from L2.
 
 
 def sorting_cost(problem: MoEProblem) -> float:
     """The launches that route the slots and add up their terms."""
     return _Experts.sorting + 2 * problem.slots * problem.hidden / _MEMORY_BYTES_PER_US
+
+
+def _staging(problem: LinearProblem, scratch_bytes: int) -> float:
+    return _Staging.fixed + (2 * problem.batch * problem.m * problem.k + scratch_bytes) / _Staging.bytes_per_us
 
 
 def _slowest(sharpness: float, *times: float) -> float:
@@ -216,7 +219,7 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, chip: Chip) -> float:
         _Gemm.decode_step * decoding + _Gemm.tensor_interference * tensor,
     )
 
-    def wave(blocks_in_wave: float, resident: int) -> float:
+    def wave(blocks_in_wave: float) -> float:
         main_loop = _slowest(
             _Gemm.sharpness,
             resident * steps * plan.panels * panel_step,
@@ -233,12 +236,12 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, chip: Chip) -> float:
 
     time = _Gemm.fixed + (_Gemm.sharing if plan.sharing > 1 else 0)
     if waves == 1:
-        return time + wave(blocks, resident)
+        return time + wave(blocks)
     # The last wave leaves memory idle, so its blocks cannot make up for the earlier ones.
     full_wave = min(chip.sms * resident, blocks / (waves - 1))
     last_wave = max(blocks - (waves - 1) * full_wave, 1)
     restarts = (waves - 1) * _Gemm.restart if plan.split * plan.teams > 1 else 0
-    all_waves = (waves - 1) * wave(full_wave, resident) + wave(last_wave, resident)
+    all_waves = (waves - 1) * wave(full_wave) + wave(last_wave)
     return time + restarts + all_waves * (1 - _Gemm.power_saving * (plan.sharing - 1))
 
 

@@ -13,7 +13,8 @@ from fp4kit.backends.cuda.products import copy_engine_can_read, staging_for
 from fp4kit.backends.interface import Dense, LinearProblem
 
 # A plan is chosen for the next of these, and serves every M up to it. That bounds the kernels that a weight needs.
-_PLANNED_TOKENS = (1, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
+# Past a few hundred tokens a few plans take turns, by which of them fills its last wave of blocks.
+_PLANNED_TOKENS = (1, 8, *range(16, 96, 16), *range(96, 256, 32), *range(256, 1024, 64), *range(1024, 4097, 128))
 # A second launch costs an eager caller host time as well, so for few tokens it must save at least this much.
 _SECOND_LAUNCH_US = 3.0
 

@@ -16,8 +16,8 @@ from fp4kit.formats.spec import NVFP4
 
 WARPGROUP_SIZE = 4 * WARP_SIZE
 _BARRIER_BYTES = 8
-_MOST_SUM_REGISTERS = 192
-_REGISTERS_TO_REACH_TOTALS = 16  # Those in shared memory.
+_WIDE_FP8_TOKENS = 192  # From here on, the sums and their totals take nearly all of a consumer's registers.
+LEAST_SPARE_FP8_REGISTERS = 48
 
 
 @dataclass(frozen=True)
@@ -140,8 +140,12 @@ class GemmPlan:
         return _granted(REGISTERS_PER_SM // (self.blocks_per_sm * self.threads))
 
     @property
+    def _is_wide_fp8(self) -> bool:
+        return self.arithmetic == FP8 and self.tokens >= _WIDE_FP8_TOKENS
+
+    @property
     def producer_registers(self) -> int:
-        return 56 if self.gathers else 40
+        return 56 if self.gathers else 24 if self._is_wide_fp8 else 40
 
     @property
     def consumer_registers(self) -> int:
@@ -150,9 +154,8 @@ class GemmPlan:
     @property
     def shared_totals(self) -> int:
         """FP8 keeps every sum twice. This many of each thread's second copies do not fit in its registers."""
-        if self.arithmetic != FP8 or self.tokens <= _MOST_SUM_REGISTERS:
-            return 0
-        return self.tokens - _MOST_SUM_REGISTERS + _REGISTERS_TO_REACH_TOTALS
+        missing = self.tokens + LEAST_SPARE_FP8_REGISTERS - self.consumer_registers
+        return max(missing, 0) if self._is_wide_fp8 and self.consumers <= 2 and self.blocks_per_sm == 1 else 0
 
     @property
     def spare_registers(self) -> int:
@@ -163,7 +166,7 @@ class GemmPlan:
     @property
     def batch_chunks(self) -> int:
         """Chunks decoded at once. Two are faster where their fragments fit."""
-        return 2 if self.spare_registers >= (48 if self.arithmetic == FP8 else 80) and self.tokens <= 192 else 1
+        return 2 if self.spare_registers >= (56 if self.arithmetic == FP8 else 80) and self.tokens <= 192 else 1
 
     @property
     def stage_bytes(self) -> int:
@@ -175,8 +178,9 @@ class GemmPlan:
         threads = self.panels * WARPGROUP_SIZE
         inbox = self.teams * _inbox_bytes(threads, self.tokens // TOKEN_GROUP, 4, self.split * self.teams)
         totals = max(self.shared_totals * threads, 4) * torch.float32.itemsize
+        factors = (2 * self.consumers * self.tokens if self.arithmetic == FP8 else 2) * torch.float32.itemsize
         barriers = (3 * self.stages + self.teams + 1) * _BARRIER_BYTES
-        return max(self.stages * self.stage_bytes, inbox) + totals + barriers
+        return max(self.stages * self.stage_bytes, inbox) + totals + factors + barriers
 
 
 Plan = GemvPlan | SkinnyPlan | GemmPlan

@@ -136,14 +136,20 @@ def _wgmma_instruction(plan: GemmPlan) -> str:
     )
 
 
-def _activation_box(problem: LinearProblem, plan: GemmPlan, staging: Staging | None) -> Box:
+def box_tokens(m: int, plan: GemmPlan) -> int:
+    """The copy engine is slow to fill in absent tokens, so the tiles share the tokens evenly and copy only those."""
+    return ceil_div(m, ceil_div(m, plan.tokens))
+
+
+def _activation_box(problem: LinearProblem, plan: GemmPlan, staging: Staging | None, grouping: Grouping) -> Box:
     x = staging.activations if staging else problem.x
     assert isinstance(x, Dense)
     columns = staging.chunks * CHUNK_SIZE if staging else problem.k
     row = max(x.strides[1], columns)  # An axis of size 1 may come with any stride.
     matrices = problem.batch * plan.arithmetic.terms
     strides = (x.strides[0] if matrices > 1 else problem.m * row, row)
-    return Box(x.dtype.itemsize, (matrices, problem.m, columns), strides, plan.tokens // plan.sharing)
+    lines = box_tokens(problem.m, plan) if grouping == DENSE else min(problem.m, plan.tokens)
+    return Box(x.dtype.itemsize, (matrices, problem.m, columns), strides, lines)
 
 
 def _gemm(
@@ -177,9 +183,10 @@ def _gemm(
     works = _token_tiles(problem, plan, grouping) * ceil_div(problem.n, plan.rows * plan.sharing) * plan.split
     slots = chip.sms * plan.blocks_per_sm // plan.sharing
     blocks = works if plan.split * plan.teams > 1 else min(works, slots) * plan.sharing
-    box = _activation_box(problem, plan, staging)
+    box = _activation_box(problem, plan, staging, grouping)
     gathered_x = (POINTER, box.strides[1] * box.element_bytes) if grouping.schedule == Schedule.GATHERING else (0, 0)
-    fields = (*fields, POINTER, POINTER, *gathered_x, works, _prefetch_steps(problem, plan.rows, plan.split, blocks))
+    prefetch = _prefetch_steps(problem, plan.rows, plan.split, blocks)
+    fields = (*fields, POINTER, POINTER, *gathered_x, box.lines, works, prefetch)
     registers = plan.launch_registers if plan.consumer_registers > plan.launch_registers else 0
     cluster = plan.split * plan.sharing
     return Launch(source, fields, blocks, plan.threads, plan.shared_bytes, cluster, registers=registers, box=box)

@@ -115,6 +115,16 @@ DEVICE void pin(T (&values)[kCount]) {
   }
 }
 
+// An initialiser may become a loop, and then the array leaves the registers.
+template <int kCount>
+DEVICE void clear(float (&values)[kCount]) {
+  UNROLL
+  for (int i = 0; i < kCount; i++) {
+    values[i] = 0.0f;
+  }
+  pin(values);
+}
+
 // A strided [batch, row, column] array. Strides count elements, and `data` is null for an absent operand.
 struct View {
   void* data;

@@ -20,7 +20,8 @@ struct GatedOutput {
     return (up + __uint_as_float(kUpOffset)) * __fdividef(gate, 1.0f + __expf(-__uint_as_float(kAlpha) * gate));
   }
 
-  DEVICE static void store_pair(const OutputArgs& args, Storage* destination, int row, float2 values, bool present) {
-    Output<Type, false>::store(destination, swiglu(values.x, values.y), present && row < int(args.rows));
+  DEVICE static void store_pair(const OutputArgs&, Storage* destination, int, ResultPair pair, bool present) {
+    const float2 values = pair.in_order();
+    Output<Type, false>::store(destination, swiglu(values.x, values.y), present);
   }
 };

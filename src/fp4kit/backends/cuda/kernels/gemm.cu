@@ -37,7 +37,7 @@ DEVICE void store_sums(Sums& sums, const RowPair<Out>& rows, const Work& work, i
   }
   Out::Storage* destination =
       output.out.at<Out::Storage>(work.x_batch, work.first_token + Consumer::token(0), Out::column(rows.row));
-  const int tokens_left = work.tokens - Consumer::token(0);
+  int present = rows.exists() ? Consumer::tokens_among(work.tokens) : 0;
   UNROLL
   for (int rank = 0; rank < kRanks; rank++) {
     if (kRanks == 1 || rank == own_rank) {
@@ -45,8 +45,8 @@ DEVICE void store_sums(Sums& sums, const RowPair<Out>& rows, const Work& work, i
       UNROLL
       for (int index = 0; index < kThreadTokens; index++) {
         if (Sum::owner(index / 2) == rank) {
-          const bool present = Consumer::token(index) - Consumer::token(0) < tokens_left;
-          rows.store(to, rows.results(Consumer::row_pair(sums, index)), present);
+          const float2 pair = make_float2(sums[Consumer::sum_index(index, 0)], sums[Consumer::sum_index(index, 1)]);
+          rows.store(to, rows.results(pair), index < present);
           to += (Consumer::token(index + 1) - Consumer::token(index)) * output.out.row_stride;
         }
       }
@@ -86,28 +86,32 @@ DEVICE void consume(Shared& shared, const Params& params, const Work& first) {
     prefetch_weights(consumer, params, first);
   }
   await_previous_kernel();
-  for_each_work(params, first, [&](const Work& work) {
-    const int even_row = consumer.row(work, 0) & ~1;
+  Works works{first};
+  Loop loop;
+  loop.prepare(consumer, params, first);
+  for (bool more = true; more;) {
+    const Work work = works.current;
     PendingRowPair<Out, Weight, Order, Loop::Decode> rows;
     if constexpr (kHasSpareRegisters) {
-      rows.load(params.output, params.weight, work.batch, even_row);  // The main loop hides the latency.
+      rows.load(params.output, params.weight, work.batch, consumer.row(work, 0));  // The main loop hides the latency.
     }
-    Sums sums;  // An initialiser may become a loop, and then the array leaves the registers.
-    UNROLL
-    for (int i = 0; i < kThreadSums; i++) {
-      sums[i] = 0.0f;
-    }
-    pin(sums);
-    Loop::run(consumer, sums, params, work);
+    Sums sums;
+    clear(sums);
+    loop.run(consumer, sums, params, work);
     if constexpr (!kHasSpareRegisters) {
-      rows.load(params.output, params.weight, work.batch, even_row);
+      rows.load(params.output, params.weight, work.batch, consumer.row(work, 0));
     }
     if constexpr (kRanks > 1) {
       await_all_consumers();
       shared.sum().exchange(sums, shared.received, consumer.rank(work), (threadIdx.x - kWarpgroupSize) % kTeamThreads);
     }
+    // After the stores, these loads would queue behind them.
+    more = works.advance(params);
+    if (more) {
+      loop.prepare(consumer, params, works.current);
+    }
     store_sums(sums, rows.resolve(params.output), work, consumer.rank(work));
-  });
+  }
 }
 
 DEVICE void init_barriers(Shared& shared) {

@@ -79,11 +79,9 @@ struct Consumer {
     return index / 2 * 4 + half * 2 + index % 2;
   }
 
-  // That token's sums for the even row and the odd.
-  DEVICE static float2 row_pair(const Sums& sums, int index) {
-    const float first = sums[sum_index(index, 0)];
-    const float second = sums[sum_index(index, 1)];
-    return quad_index() < 4 ? make_float2(first, second) : make_float2(second, first);
+  // How many of the lane's tokens lie among the tile's first `tokens`.
+  DEVICE static int tokens_among(int tokens) {
+    return tokens / kTokenGroup * 2 + min(max(tokens % kTokenGroup - token(0), 0), 2);
   }
 
   // Waits for the team's next stage, reads its weights and returns its number.
@@ -167,13 +165,18 @@ template <typename Type>
 struct MainLoop {
   using Decode = Decoder<Weight::Format, Type, Weight::kNarrow>;
 
-  DEVICE static void run(Consumer& consumer, Sums& sums, const Params& params, const Work& work) {
-    Decode decoders[2];
+  Decode decoders[2];
+
+  // Starts the loads that `run` begins with.
+  DEVICE void prepare(const Consumer& consumer, const Params& params, const Work& work) {
     UNROLL
     for (int half = 0; half < 2; half++) {
       decoders[half] = {Weight::highest_scale(params.weight, work.batch, params.output.rows,
                                               consumer.stored_row(params, work, half))};
     }
+  }
+
+  DEVICE void run(Consumer& consumer, Sums& sums, const Params&, const Work& work) {
     consumer.multiply<2>(sums, consumer.turns(work), [&](u32(&fragments)[2][4], const WeightStep& rows, int chunk) {
       UNROLL
       for (int half = 0; half < 2; half++) {

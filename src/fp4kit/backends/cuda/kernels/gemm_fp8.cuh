@@ -18,31 +18,53 @@ struct MainLoop<E4m3> {
   using Decode = Fp8Decoder;
   using Decoders = Fp8Decoder[2];
   static constexpr int kRunSteps = 4;  // Short enough for products that all have one sign.
+  static constexpr int kThreadFactors = ceil_div(kTokens, kWarpgroupSize);
 
-  DEVICE static void run(Consumer& consumer, Sums& sums, const Params& params, const Work& work) {
-    const i64 first_token = work.x_batch * params.output.tokens + work.first_token;
-    float token_factors[ceil_div(kTokens, kWarpgroupSize)];
+  Decoders decoders;
+  float own_factors[kThreadFactors];
+  int lap = 0;
+
+  // Starts the loads that `run` begins with.
+  DEVICE void prepare(const Consumer& consumer, const Params& params, const Work& work) {
     UNROLL
-    for (int token = 0; token < kTokens; token += kWarpgroupSize) {
-      const int own_token = min(token + int(threadIdx.x % kWarpgroupSize), work.tokens - 1);
-      token_factors[token / kWarpgroupSize] = params.token_factors[first_token + own_token];
+    for (int i = 0; i < kThreadFactors; i++) {
+      own_factors[i] = params.token_factors[first_token(params, work) + min(own_token(i), work.tokens - 1)];
     }
-    Decoders decoders;
-    bool fits = find_decoders(decoders, consumer, params, work);
+    if constexpr (Weight::kTiled) {
+      look_up_decoders(decoders, consumer, params, work);
+    }
+  }
+
+  DEVICE void run(Consumer& consumer, Sums& sums, const Params& params, const Work& work) {
+    // Each warpgroup has two arrays, since a warp may write one while another warp still reads the last work's.
+    lap ^= 1;
+    float2* token_factors =
+        consumer.shared.token_factors + ((lap * kTeams + consumer.team) * kPanels + consumer.panel) * (kTokens / 2);
+    bool fits = Weight::kTiled || find_decoders(decoders, consumer, params, work);
     UNROLL
-    for (int token = 0; token < kTokens; token += kWarpgroupSize) {
-      fits &= token_factors[token / kWarpgroupSize] != 0.0f;
+    for (int i = 0; i < kThreadFactors; i++) {
+      fits &= own_factors[i] != 0.0f;
+      if (own_token(i) < kTokens) {
+        reinterpret_cast<float*>(token_factors)[own_token(i)] = own_factors[i];
+      }
     }
     if (all_in_warpgroup(fits)) {
-      scale_once(consumer, sums, decoders, params.token_factors + first_token, work);
+      scale_once(consumer, sums, token_factors, work);
     } else {
-      scale_each_chunk(consumer, sums, params.chunk_factors + first_token * Weight::kChunks, work);
+      scale_each_chunk(consumer, sums, params.chunk_factors + first_token(params, work) * Weight::kChunks, work);
     }
   }
 
  private:
-  DEVICE static void scale_once(Consumer& consumer, Sums& sums, const Decoders& decoders, const float* token_factors,
-                                const Work& work) {
+  DEVICE static i64 first_token(const Params& params, const Work& work) {
+    return work.x_batch * params.output.tokens + work.first_token;
+  }
+
+  DEVICE static int own_token(int i) {
+    return i * kWarpgroupSize + threadIdx.x % kWarpgroupSize;
+  }
+
+  DEVICE void scale_once(Consumer& consumer, Sums& sums, const float2* token_factors, const Work& work) const {
     auto decode = [&](u32(&fragments)[1][4], const WeightStep& rows, int chunk) {
       UNROLL
       for (int half = 0; half < 2; half++) {
@@ -51,35 +73,45 @@ struct MainLoop<E4m3> {
       }
     };
     int steps_left = consumer.turns(work);
+    // A unit above 1 is applied last, since the sums could overflow before a token's factor has made them small.
+    const float units[2] = {decoders[0].unit(), decoders[1].unit()};
+    const float early_units[2] = {fminf(units[0], 1.0f), fminf(units[1], 1.0f)};
     if constexpr (kMostTeamSteps <= kRunSteps) {
       consumer.multiply<1>(sums, steps_left, decode);
+      scale_rows(sums, early_units);
     } else {
       Totals totals(consumer.shared);
       // Warpgroups promote at different times, so that one always keeps the tensor cores busy.
-      int run = kRunSteps - consumer.panel * kRunSteps / kPanels;
       ROLLED
-      for (; steps_left > 0; steps_left -= run, run = kRunSteps) {
+      for (int run = kRunSteps - consumer.panel * kRunSteps / kPanels;; run = kRunSteps) {
         consumer.multiply<1>(sums, min(run, steps_left), decode);
-        totals.add(sums);
+        steps_left -= run;
+        if (steps_left <= 0) {
+          break;
+        }
+        totals.add(sums, early_units);
       }
-      totals.copy_to(sums);
-      pin(sums);
-      __syncwarp();  // Keeps the loads below from rising to where there are no registers for them.
+      totals.finish(sums, early_units);
     }
 
-    // A unit above 1 is applied by itself, since its product with a token's factor could overflow.
-    const float units[2] = {decoders[0].unit(), decoders[1].unit()};
     UNROLL
-    for (int index = 0; index < kThreadTokens; index++) {
-      const float factor = token_factors[Consumer::token(index)];
-      sums[Consumer::sum_index(index, 0)] *= factor * fminf(units[0], 1.0f);
-      sums[Consumer::sum_index(index, 1)] *= factor * fminf(units[1], 1.0f);
+    for (int index = 0; index < kThreadTokens; index += 2) {
+      const float2 factors = token_factors[Consumer::token(index) / 2];
+      UNROLL
+      for (int half = 0; half < 2; half++) {
+        sums[Consumer::sum_index(index, half)] *= factors.x;
+        sums[Consumer::sum_index(index + 1, half)] *= factors.y;
+      }
     }
     if (!Weight::kNarrow && fmaxf(units[0], units[1]) > 1.0f) {
-      UNROLL
-      for (int i = 0; i < kThreadSums; i++) {
-        sums[Consumer::sum_index(i / 2, i % 2)] *= fmaxf(units[i % 2], 1.0f);
-      }
+      scale_rows(sums, {fmaxf(units[0], 1.0f), fmaxf(units[1], 1.0f)});
+    }
+  }
+
+  DEVICE static void scale_rows(Sums& sums, const float (&factors)[2]) {
+    UNROLL
+    for (int i = 0; i < kThreadSums; i++) {
+      sums[i] *= factors[half_of_sum(i)];
     }
   }
 

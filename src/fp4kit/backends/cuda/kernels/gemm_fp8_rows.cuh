@@ -56,8 +56,18 @@ struct ScaleRange {
   }
 };
 
-// Fills in the decoders of a lane's rows, and says whether the rows fit. For a prepared weight that is known. Otherwise
-// each quad scans its rows' scales, while the first stage is still on its way.
+// The decoders of a lane's rows in a prepared weight, whose rows are known to fit.
+DEVICE void look_up_decoders(Fp8Decoder (&decoders)[2], const Consumer& consumer, const Params& params,
+                             const Work& work) {
+  UNROLL
+  for (int half = 0; half < 2; half++) {
+    const int row = consumer.stored_row(params, work, half);
+    decoders[half] = {Weight::highest_scale(params.weight, work.batch, params.output.rows, row)};
+  }
+}
+
+// The same for any other weight, and whether the rows fit. Each quad scans its rows' scales, while the first stage is
+// still on its way.
 DEVICE bool find_decoders(Fp8Decoder (&decoders)[2], const Consumer& consumer, const Params& params, const Work& work) {
   constexpr int kTurnsInFlight = smaller(kMostTeamSteps, 16);
   auto row = [&](int half) {
@@ -67,13 +77,11 @@ DEVICE bool find_decoders(Fp8Decoder (&decoders)[2], const Consumer& consumer, c
     return min(min(consumer.step(work, turn), work.end_step - 1) * kStepChunks + lane_in_quad(), Weight::kChunks - 1);
   };
   ScaleRange ranges[2];
-  if constexpr (!Weight::kTiled) {
 #pragma unroll kTurnsInFlight
-    for (int turn = 0; turn < kMostTeamSteps; turn++) {
-      UNROLL
-      for (int half = 0; half < 2; half++) {
-        ranges[half].include(Weight::row(params.weight, work.batch, row(half)).load_scales(chunk(turn)));
-      }
+  for (int turn = 0; turn < kMostTeamSteps; turn++) {
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      ranges[half].include(Weight::row(params.weight, work.batch, row(half)).load_scales(chunk(turn)));
     }
   }
 
@@ -81,24 +89,20 @@ DEVICE bool find_decoders(Fp8Decoder (&decoders)[2], const Consumer& consumer, c
   UNROLL
   for (int half = 0; half < 2; half++) {
     ScaleRange& range = ranges[half];
-    if constexpr (Weight::kTiled) {
-      range.highest = Weight::highest_scale(params.weight, work.batch, params.output.rows, row(half));
-    } else {
-      range.merge_quad();
-      if (!__all_sync(kAllLanes, range.fits())) {
-        // All-zero blocks often have extreme scales, and do not count. Finding them takes the codes too.
-        range = {};
+    range.merge_quad();
+    if (!__all_sync(kAllLanes, range.fits())) {
+      // All-zero blocks often have extreme scales, and do not count. Finding them takes the codes too.
+      range = {};
 #pragma unroll 4
-        for (int turn = 0; turn < kMostTeamSteps; turn++) {
-          const PackedChunk block = Weight::row(params.weight, work.batch, row(half)).load(chunk(turn));
-          const u32 magnitudes = (block.words[0] | block.words[1] | block.words[2] | block.words[3]) & 0x77777777;
-          if (magnitudes != 0 || block.scales == E8m0::kNan) {
-            range.include(block.scales);
-          }
+      for (int turn = 0; turn < kMostTeamSteps; turn++) {
+        const PackedChunk block = Weight::row(params.weight, work.batch, row(half)).load(chunk(turn));
+        const u32 magnitudes = (block.words[0] | block.words[1] | block.words[2] | block.words[3]) & 0x77777777;
+        if (magnitudes != 0 || block.scales == E8m0::kNan) {
+          range.include(block.scales);
         }
-        range.merge_quad();
-        all_fit &= range.fits();
       }
+      range.merge_quad();
+      all_fit &= range.fits();
     }
     decoders[half] = {int(range.highest)};
   }

@@ -11,17 +11,32 @@ struct Totals {
   u32 first_address;
 
   DEVICE explicit Totals(Shared& shared) : first_address(shared_address(shared.totals + threadIdx.x - kWarpgroupSize)) {
-    UNROLL
-    for (int i = 0; i < kInRegisters; i++) {
-      in_registers[i] = 0.0f;
-    }
+    clear(in_registers);
     UNROLL
     for (int i = kInRegisters; i < kThreadSums; i += 4) {
       store(i, float4{});
     }
   }
 
-  DEVICE void add(const Sums& sums) {
+  DEVICE void add(const Sums& sums, const float (&row_factors)[2]) {
+    for_each_sum(sums, row_factors, [&](int i, float4 four) {
+      if (i < kInRegisters) {
+        unpack(in_registers + i, four);
+      } else {
+        store(i, four);
+      }
+    });
+  }
+
+  // Like `add`, but leaves the results in `sums`.
+  DEVICE void finish(Sums& sums, const float (&row_factors)[2]) const {
+    for_each_sum(sums, row_factors, [&](int i, float4 four) { unpack(sums + i, four); });
+  }
+
+ private:
+  // Calls keep(i, four) with the new values of the totals from i on.
+  template <typename Keep>
+  DEVICE void for_each_sum(const Sums& sums, const float (&row_factors)[2], Keep keep) const {
     // The loop's fragments are dead by now, which leaves registers for this many loads in flight.
     constexpr int kAhead = 4;
     float4 loaded[kAhead];
@@ -30,33 +45,25 @@ struct Totals {
       loaded[i] = load(kInRegisters + 4 * i);
     }
     UNROLL
-    for (int i = 0; i < kInRegisters; i++) {
-      in_registers[i] += sums[i];
-    }
-    UNROLL
-    for (int i = kInRegisters; i < kThreadSums; i += 4) {
-      float4& total = loaded[(i - kInRegisters) / 4 % kAhead];
-      store(i, make_float4(total.x + sums[i], total.y + sums[i + 1], total.z + sums[i + 2], total.w + sums[i + 3]));
-      total = load(i + 4 * kAhead);
-    }
-  }
-
-  DEVICE void copy_to(Sums& sums) const {
-    UNROLL
-    for (int i = 0; i < kInRegisters; i++) {
-      sums[i] = in_registers[i];
-    }
-    UNROLL
-    for (int i = kInRegisters; i < kThreadSums; i += 4) {
-      const float4 total = load(i);
-      sums[i] = total.x;
-      sums[i + 1] = total.y;
-      sums[i + 2] = total.z;
-      sums[i + 3] = total.w;
+    for (int i = 0; i < kThreadSums; i += 4) {
+      float4& slot = loaded[max(i - kInRegisters, 0) / 4 % kAhead];
+      const float* own = in_registers + i;
+      const float4 total = i < kInRegisters ? make_float4(own[0], own[1], own[2], own[3]) : slot;
+      keep(i, make_float4(fmaf(sums[i], row_factors[0], total.x), fmaf(sums[i + 1], row_factors[0], total.y),
+                          fmaf(sums[i + 2], row_factors[1], total.z), fmaf(sums[i + 3], row_factors[1], total.w)));
+      if (i >= kInRegisters) {
+        slot = load(i + 4 * kAhead);
+      }
     }
   }
 
- private:
+  DEVICE static void unpack(float* values, float4 four) {
+    values[0] = four.x;
+    values[1] = four.y;
+    values[2] = four.z;
+    values[3] = four.w;
+  }
+
   DEVICE u32 address(int i) const {
     return first_address + (i - kInRegisters) / 4 * kTeamThreads * u32(sizeof(float4));
   }

@@ -8,17 +8,21 @@
 
 constexpr int kFillers = Weight::kTiled ? 3 : 1 + 2 * kWarpSize;  // Arrivals that fill a stage.
 
-DEVICE void copy_activations(Shared& shared, Cursor& cursor, const TensorMap& map, const Work& work) {
-  const int first_token = sharing_rank() * (kTokens / kSharing);
+// Blocks that share their tokens take turns, and each copy reaches both.
+DEVICE void copy_activations(Shared& shared, Cursor& cursor, const TensorMap& map, const Params& params,
+                             const Work& work) {
+  constexpr int kBoxes = kTerms * kStepLines;
   fill_stages(shared, cursor, work, [&](int stage, int step) {
     if (elect_one()) {
-      shared.filled[stage].arrive_and_expect(sizeof(StageActivations));
+      shared.filled[stage].arrive_and_expect(kBoxes * kSwizzleBytes * int(params.box_tokens));
       UNROLL
-      for (int i = 0; i < kTerms * kStepLines; i++) {
+      for (int i = 0; i < kBoxes; i++) {
         const int term = i / kStepLines;
         const int line = i % kStepLines;
-        map.copy_box<kSharing>(shared.x[stage].lines[term][line][first_token], step * kStepSize + line * kLineSize,
-                               work.first_token + first_token, work.x_batch * kTerms + term, shared.filled[stage]);
+        if (u32(step * kBoxes + i) % kSharing == sharing_rank()) {
+          map.copy_box<kSharing>(shared.x[stage].lines[term][line], step * kStepSize + line * kLineSize,
+                                 work.first_token, work.x_batch * kTerms + term, shared.filled[stage]);
+        }
       }
     }
   });
@@ -77,7 +81,7 @@ DEVICE void produce(Shared& shared, const TensorMap& x_map, const Params& params
       if constexpr (Blocks::kGathers) {
         gather_activations(shared, cursor, params, work);
       } else {
-        copy_activations(shared, cursor, x_map, work);
+        copy_activations(shared, cursor, x_map, params, work);
       }
     });
   } else if constexpr (Weight::kTiled) {

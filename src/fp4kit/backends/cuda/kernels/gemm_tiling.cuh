@@ -39,6 +39,11 @@ using Blocks = SCHEDULE<kRows * kSharing, kTokens, Weight::kSteps, kSplit>;
 using Sum = SplitSum<kTeamThreads, kTokens / kTokenGroup, 4, kSplit, kTeams>;  // By accumulator fragments.
 using Sums = float[kThreadSums];
 
+// Which of a lane's two rows a sum belongs to.
+DEVICE constexpr int half_of_sum(int i) {
+  return i / 2 % 2;
+}
+
 constexpr int kMostTeamSteps = ceil_div(Blocks::kMostSteps, kTeams);
 
 struct Params {
@@ -49,6 +54,7 @@ struct Params {
   const u16* chunk_factors;
   const u8* x;  // For a schedule that gathers.
   i64 x_row_bytes;
+  i64 box_tokens;  // Those that one copy brings. A stage's other lines reach no result that is stored.
   i64 works;
   i64 prefetch_steps;
 };
@@ -71,6 +77,7 @@ struct Shared {
     u8 sum_storage[sizeof(Sum)];  // A split block does one piece of work, so its stages are free then.
   };
   float4 totals[kSharedTotals > 0 ? kSharedTotals / 4 * kTeamThreads : 1];
+  float2 token_factors[kSame<Operand, E4m3> ? 2 * kTeams * kPanels * kTokens / 2 : 1];  // See gemm_fp8.cuh.
   Barrier filled[kStages];
   Barrier drained[kStages];
   Barrier gathered[kStages];  // See publish_activations.
@@ -103,28 +110,41 @@ DEVICE u32 first_work() {
   return blockIdx.x / kSharing;
 }
 
+template <typename Schedule = Blocks>
 DEVICE Work locate(const Params& params, u32 index) {
-  Work work = Blocks::locate(params.output, params.routing, index);
-  Blocks::look_up(params.routing, work);
+  Work work;
+  if constexpr (Schedule::kSorted) {
+    work = Schedule::locate(params.output, params.routing, index);
+    Schedule::look_up(params.routing, work);
+  } else {
+    work = Schedule::locate(params.output, params.routing, index, params.box_tokens);
+  }
   work.first_row += sharing_rank() * kRows;
   return work;
 }
 
 // Blocks are persistent, so that one rectangle's loads overlap the epilogue of the one before.
-template <typename Body>
-DEVICE void for_each_work(const Params& params, const Work& first, Body body) {
-  Work work = first;
-  for (u32 index = first_work();;) {
-    body(work);
+struct Works {
+  Work current;
+  u32 index = first_work();
+
+  // False if the block has no more.
+  DEVICE bool advance(const Params& params) {
     index += gridDim.x / kSharing;
     if (kRanks > 1 || index >= u32(params.works)) {
-      break;
+      return false;
     }
-    work = locate(params, index);
-    if (Blocks::kAwaitsRouting && work.tokens == 0) {
-      break;
-    }
+    current = locate(params, index);
+    return !Blocks::kAwaitsRouting || current.tokens > 0;
   }
+};
+
+template <typename Body>
+DEVICE void for_each_work(const Params& params, const Work& first, Body body) {
+  Works works{first};
+  do {
+    body(works.current);
+  } while (works.advance(params));
 }
 
 // Calls fill(stage, step) for each of a work's steps as the ring frees up.

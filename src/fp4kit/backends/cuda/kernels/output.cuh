@@ -42,6 +42,16 @@ struct PendingEpilogue {
   }
 };
 
+// The results of an even row and the next. Putting them in order is cheaper once they are packed.
+struct ResultPair {
+  float2 values;
+  bool reversed;
+
+  DEVICE float2 in_order() const {
+    return reversed ? make_float2(values.y, values.x) : values;
+  }
+};
+
 // kPaired says that the results of an even row and the next are adjacent, aligned, and both there or both not.
 //
 // Stores are predicated by hand. Around a plain `if` the compiler would branch, once for each of a tile's results.
@@ -62,17 +72,17 @@ struct Output {
     }
   }
 
-  // `destination` belongs to the even `row`.
-  DEVICE static void store_pair(const OutputArgs& args, Storage* destination, int row, float2 values, bool present) {
-    const u32 has_first = present && row < int(args.rows);
+  // `destination` belongs to the even `row`, and `present` is for that row.
+  DEVICE static void store_pair(const OutputArgs& args, Storage* destination, int row, ResultPair pair, bool present) {
+    const float2 values = pair.in_order();
     if constexpr (kPaired && kSame<Type, Fp32>) {
-      asm volatile(IF_PRESENT("st.global.v2.f32 [%1], {%2, %3};")::"r"(has_first), "l"(destination), "f"(values.x),
+      asm volatile(IF_PRESENT("st.global.v2.f32 [%1], {%2, %3};")::"r"(u32(present)), "l"(destination), "f"(values.x),
                    "f"(values.y));
     } else if constexpr (kPaired) {
-      const u32 pair = Type::pack(values.x, values.y);
-      asm volatile(IF_PRESENT("st.global.b32 [%1], %2;")::"r"(has_first), "l"(destination), "r"(pair));
+      const u32 word = __byte_perm(Type::pack(pair.values.x, pair.values.y), 0, pair.reversed ? 0x1032 : 0x3210);
+      asm volatile(IF_PRESENT("st.global.b32 [%1], %2;")::"r"(u32(present)), "l"(destination), "r"(word));
     } else {
-      store(destination, values.x, has_first);
+      store(destination, values.x, present);
       store(destination + args.out.column_stride, values.y, present && row + 1 < int(args.rows));
     }
   }

@@ -12,36 +12,44 @@ template <typename Out>
 struct RowPair {
   const OutputArgs& args;
   int row;
-  RowEpilogue even;
-  RowEpilogue odd;
+  bool reversed;  // The thread has the odd row's sums first.
+  RowEpilogue first;
+  RowEpilogue second;
+
+  DEVICE bool exists() const {
+    return row < int(args.rows);
+  }
 
   // The sums must have their token's factor already.
   DEVICE float2 results(float2 sums) const {
-    return make_float2(even.apply(sums.x), odd.apply(sums.y));
+    return make_float2(first.apply(sums.x), second.apply(sums.y));
   }
 
+  // `present` must be false unless the pair exists.
   DEVICE void store(typename Out::Storage* to, float2 results, bool present) const {
-    Out::store_pair(args, to, row, results, present);
+    Out::store_pair(args, to, row, {results, reversed}, present);
   }
 };
 
 template <typename Out, typename Weight, typename Order, typename Decode>
 struct PendingRowPair {
   int row;
+  bool reversed;
   PendingEpilogue epilogues[2];
   Decode decoders[2];
 
-  DEVICE void load(const OutputArgs& args, const PackedArgs& weight, int batch, int even_row) {
-    row = even_row;
+  DEVICE void load(const OutputArgs& args, const PackedArgs& weight, int batch, int first_row) {
+    row = first_row & ~1;
+    reversed = first_row % 2;
     UNROLL
     for (int i = 0; i < 2; i++) {
-      epilogues[i].load(args, batch, Order::stored(row + i));
-      decoders[i] = {Weight::highest_scale(weight, batch, args.rows, Order::stored(row + i))};
+      epilogues[i].load(args, batch, Order::stored(first_row ^ i));
+      decoders[i] = {Weight::highest_scale(weight, batch, args.rows, Order::stored(first_row ^ i))};
     }
   }
 
   DEVICE RowPair<Out> resolve(const OutputArgs& args) const {
-    return {args, row, epilogues[0].resolve(args, decoders[0].row_factor()),
+    return {args, row, reversed, epilogues[0].resolve(args, decoders[0].row_factor()),
             epilogues[1].resolve(args, decoders[1].row_factor())};
   }
 };

@@ -54,7 +54,8 @@ struct DenseSchedule : SplitSchedule<kSteps, kSplit> {
   static constexpr int kBandTokens = 1024;
   static constexpr u32 kBand = ceil_div(kBandTokens, kTokens);
 
-  DEVICE static Work locate(const OutputArgs& args, const RoutingArgs&, u32 index) {
+  // `spacing` may be less than kTokens, as long as that takes no more rectangles.
+  DEVICE static Work locate(const OutputArgs& args, const RoutingArgs&, u32 index, int spacing = kTokens) {
     const u32 row_blocks = ceil_div(args.rows, kRows);
     const u32 token_blocks = ceil_div(args.tokens, kTokens);
     Work work = DenseSchedule::take_run(index);
@@ -65,8 +66,8 @@ struct DenseSchedule : SplitSchedule<kSteps, kSplit> {
     const u32 band_size = min(kBand, token_blocks - band_start);
     index -= band_start * row_blocks;
     work.first_row = index / band_size * kRows;
-    work.first_token = (band_start + index % band_size) * kTokens;
-    work.tokens = min(int(args.tokens) - work.first_token, kTokens);
+    work.first_token = (band_start + index % band_size) * spacing;
+    work.tokens = min(int(args.tokens) - work.first_token, spacing);
     return work;
   }
 };

@@ -189,7 +189,7 @@ DEVICE void finish(Shared& shared, const Work& work, const RowPair<Out>& rows, f
   for (int i = 0; i < kThreadTokens; i++) {
     const float2 pair = make_float2(sums[2 * i], sums[2 * i + 1]);
     rows.store(destination + i * kTokenLanes * rows.args.out.row_stride, Blocks::kSumsSlots ? pair : rows.results(pair),
-               finishing_token(i) < work.tokens && Sum::owner(i) == work.rank);
+               rows.exists() && finishing_token(i) < work.tokens && Sum::owner(i) == work.rank);
   }
 }
 

@@ -12,7 +12,7 @@ from fp4kit.backends.cuda.chip import H100, RESERVED_SHARED_BYTES, Chip
 from fp4kit.backends.cuda.device_types import scale_spread
 from fp4kit.backends.cuda.launch import CHUNK_SIZE, STEP_SIZE, WARP_SIZE
 from fp4kit.backends.cuda.plans import FP8, Arithmetic, GemmPlan, GemvPlan, Plan, SkinnyPlan, exact_arithmetic
-from fp4kit.backends.cuda.products import PREFETCH_BYTES, staging_for
+from fp4kit.backends.cuda.products import PREFETCH_BYTES, copy_engine_can_read, staging_for
 from fp4kit.backends.interface import LinearProblem, MoEProblem, Packed
 from fp4kit.formats.layouts import ceil_div
 from fp4kit.formats.spec import NVFP4
@@ -72,31 +72,33 @@ class _Skinny:
 
 
 class _Gemm:
-    fixed = 0.684
-    sharpness = 6.61
-    token_step = 0.00239  # For one panel, on the 16-bit tensor cores.
-    promoting = 0.423  # Extra, on the FP8 ones.
-    decode_step = 0.189
-    tensor_interference = 0.453  # Decoding and the tensor cores share the register file.
-    lone_decode_step = 0.253
-    lone_tensor_share = 0.322
-    sm_bytes_per_us = 161000.0
-    l2_bytes_per_us = 14700000.0
-    gather_step = 0.047
-    fill_latency = 0.573
-    crowding = 0.0421  # As above, but of the main loop.
-    restart = 0.385  # Of a block that is not persistent.
-    sharing = 2.25
-    power_saving = 0.016  # Of a long product, whose clock depends on the power that sharing saves in L2.
-    crowded_exchange = 0.108
-    tile = 0.406
-    store_token = 0.00214
-    exchange = 0.00456
-    exchange_token = 0.00847
-    team = 0.0563
-    team_token = 0.0028
-    scan = 0.738
-    scan_step = 0.0191
+    fixed = 0.462
+    sharpness = 4.12
+    token_step = 0.00235  # For one panel, on the 16-bit tensor cores.
+    promoting = 0.187  # Extra, on the FP8 ones.
+    decode_step = 0.149
+    tensor_interference = 0.569  # Decoding and the tensor cores share the register file.
+    lone_decode_step = 0.223
+    lone_tensor_share = 0.21
+    sm_bytes_per_us = 194000.0
+    l2_bytes_per_us = 19400000.0
+    gather_step = 0.048
+    fill_latency = 0.698
+    crowding = 0.018  # As above, but of the main loop.
+    cluster_start = 0.229  # A cluster is slow to launch, unless it can do so beside the previous product.
+    wide_cluster = 0.388
+    restart = 1.24  # Of a block that is not persistent.
+    sharing = 1.28
+    power_saving = 0.0101  # Of a long product, whose clock depends on the power that sharing saves in L2.
+    crowded_exchange = 0.0561
+    tile = 0.471
+    store_token = 0.00557
+    exchange = 0.00431
+    exchange_token = 0.00727
+    team = 0.0448
+    team_token = 0.00223
+    scan = 0.578
+    scan_step = 0.0302
 
 
 class _Experts:
@@ -230,11 +232,15 @@ def _gemm(problem: LinearProblem, plan: GemmPlan, chip: Chip) -> float:
             steps * _Gemm.fill_latency / (plan.stages - plan.teams),
             _reading(problem) * blocks_in_wave / blocks,
         )
-        if plan.blocks_per_sm > resident:
+        if plan.blocks_per_sm > resident and plan.split == 1:
             main_loop *= 1 + _Gemm.crowding
         return main_loop + _around_main_loop(plan, turns, resident)
 
     time = _Gemm.fixed + (_Gemm.sharing if plan.sharing > 1 else 0)
+    if plan.split > 1 and plan.blocks_per_sm == resident and copy_engine_can_read(problem):
+        time += _Gemm.cluster_start
+    if plan.split > 2:
+        time += _Gemm.wide_cluster
     if waves == 1:
         return time + wave(blocks)
     # The last wave leaves memory idle, so its blocks cannot make up for the earlier ones.

@@ -59,25 +59,12 @@ DEVICE void copy_panels(Shared& shared, Cursor& cursor, const Params& params, co
   });
 }
 
-// The FP8 loop cannot start without these. The producer is stages ahead, so it brings them to L1 in time.
-DEVICE void warm_factors(const Params& params, const Work& work) {
-  const int token = lane_index() * work.tokens / kWarpSize;
-  prefetch_to_l1(params.token_factors + work.x_batch * params.output.tokens + work.first_token + token);
-  if constexpr (Weight::kTiled) {
-    const int row = Order::stored(work.first_row + lane_index() * (kRows / kWarpSize) + lane_index() % 2);
-    prefetch_to_l1(Weight::highest_scale_address(params.weight, work.batch, params.output.rows, row));
-  }
-}
-
 DEVICE void produce(Shared& shared, const TensorMap& x_map, const Params& params, const Work& first) {
   const int warp = warp_index();
   Cursor cursor;
   await_previous_kernel();
   if (warp == 0) {
     for_each_work(params, first, [&](const Work& work) {
-      if constexpr (kSame<Operand, E4m3>) {
-        warm_factors(params, work);
-      }
       if constexpr (Blocks::kGathers) {
         gather_activations(shared, cursor, params, work);
       } else {

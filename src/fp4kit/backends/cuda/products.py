@@ -136,7 +136,7 @@ def _wgmma_instruction(plan: GemmPlan) -> str:
     )
 
 
-def box_tokens(m: int, plan: GemmPlan) -> int:
+def _box_tokens(m: int, plan: GemmPlan) -> int:
     """The copy engine is slow to fill in absent tokens, so the tiles share the tokens evenly and copy only those."""
     return ceil_div(m, ceil_div(m, plan.tokens))
 
@@ -148,7 +148,7 @@ def _activation_box(problem: LinearProblem, plan: GemmPlan, staging: Staging | N
     row = max(x.strides[1], columns)  # An axis of size 1 may come with any stride.
     matrices = problem.batch * plan.arithmetic.terms
     strides = (x.strides[0] if matrices > 1 else problem.m * row, row)
-    lines = box_tokens(problem.m, plan) if grouping == DENSE else min(problem.m, plan.tokens)
+    lines = _box_tokens(problem.m, plan) if grouping == DENSE else min(problem.m, plan.tokens)
     return Box(x.dtype.itemsize, (matrices, problem.m, columns), strides, lines)
 
 

@@ -110,8 +110,9 @@ struct MainLoop<E4m3> {
 
   DEVICE static void scale_rows(Sums& sums, const float (&factors)[2]) {
     UNROLL
-    for (int i = 0; i < kThreadSums; i++) {
-      sums[i] *= factors[half_of_sum(i)];
+    for (int index = 0; index < kThreadTokens; index++) {
+      sums[Consumer::sum_index(index, 0)] *= factors[0];
+      sums[Consumer::sum_index(index, 1)] *= factors[1];
     }
   }
 

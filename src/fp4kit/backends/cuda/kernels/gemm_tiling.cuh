@@ -39,11 +39,6 @@ using Blocks = SCHEDULE<kRows * kSharing, kTokens, Weight::kSteps, kSplit>;
 using Sum = SplitSum<kTeamThreads, kTokens / kTokenGroup, 4, kSplit, kTeams>;  // By accumulator fragments.
 using Sums = float[kThreadSums];
 
-// Which of a lane's two rows a sum belongs to.
-DEVICE constexpr int half_of_sum(int i) {
-  return i / 2 % 2;
-}
-
 constexpr int kMostTeamSteps = ceil_div(Blocks::kMostSteps, kTeams);
 
 struct Params {

@@ -80,10 +80,6 @@ DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-DEVICE void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 template <int kWords>
 DEVICE void load_shared(u32 (&words)[kWords], u32 address) {
   if constexpr (kWords == 1) {

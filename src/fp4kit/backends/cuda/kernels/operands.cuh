@@ -98,14 +98,10 @@ struct Packed : RowOf<kLength> {
     return loaded;
   }
 
-  DEVICE static const u8* highest_scale_address(const Args& args, int batch, int rows, int row) {
-    return args.scales + batch * args.scale_batch_stride + Scales::highest_scale_offset(rows, min(row, rows - 1));
-  }
-
   // The highest scale byte of a row, where prepare() has recorded one.
   DEVICE static int highest_scale(const Args& args, int batch, int rows, int row) {
     if constexpr (kNarrow) {
-      return *highest_scale_address(args, batch, rows, row);
+      return args.scales[batch * args.scale_batch_stride + Scales::highest_scale_offset(rows, min(row, rows - 1))];
     } else {
       return 0;
     }

@@ -70,6 +70,16 @@ def test_tokens_whose_blocks_spread_too_far(case, plan):
 
 
 @_plans(lambda case: True)
+def test_extreme_rows_meet_opposite_tokens(case, plan):
+    x, weight = _x(case), case.plain_weight()
+    weight._scales.sub_(weight._scales.min()).add_(2)
+    _checked(case, plan, x * 2.0**120, weight)
+    if case.layout not in PREPARED_SCALES:
+        weight._scales.add_(252 - weight._scales.max())
+        _checked(case, plan, x * 2.0**-110, weight)
+
+
+@_plans(lambda case: True)
 def test_scales_of_zero_blocks_change_nothing(case, plan):
     x, weight = _x(case), case.plain_weight()
     x[..., 64:96], x[..., 5, :] = 0, 0

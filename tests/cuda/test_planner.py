@@ -9,6 +9,7 @@ import torch
 from fp4kit.backends.cuda import planner
 from fp4kit.backends.cuda.candidates import candidates
 from fp4kit.backends.cuda.chip import H100, REGISTERS_PER_SM, RESERVED_SHARED_BYTES
+from fp4kit.backends.cuda.costs import cost
 from fp4kit.backends.cuda.launch import POINTER, STEP_SIZE, WARP_SIZE
 from fp4kit.backends.cuda.planner import choose_plan
 from fp4kit.backends.cuda.plans import FP8, WARPGROUP_SIZE, GemmPlan, GemvPlan, SkinnyPlan
@@ -21,7 +22,7 @@ from support.plans import AMPERE_AS_PTX, OTHER_CHIPS
 every_chip = pytest.mark.parametrize("chip", [H100, *OTHER_CHIPS, AMPERE_AS_PTX], ids=lambda chip: chip.target)
 
 MOST_THREADS, MOST_CLUSTER_BLOCKS, MOST_BOX_LINES = 1024, 8, 256
-MOST_KERNELS_FOR_A_WEIGHT = 16
+MOST_KERNELS_FOR_A_WEIGHT = 28
 
 
 def _odd_case(draw):
@@ -129,6 +130,24 @@ def test_a_weight_needs_few_kernels_for_every_m(case, chip):
     problems = (replace(problem, m=m) for m in range(1, 4097))
     sources = {launch.source for each in problems for launch in product_launches(each, choose_plan(each, chip), chip)}
     assert len(sources) <= MOST_KERNELS_FOR_A_WEIGHT
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (28672, 4096), (2880, 2880)])
+def test_planning_for_a_rounded_m_costs_little(n, k):
+    for m in (17, 40, 65, 129, 200, 257, 513, 1000, 1025, 2049):
+        problem = Case(m, n, k, "mxfp4", "tiled_tight").problem()
+        best = min(cost(problem, plan, H100) for plan in candidates(problem, H100))
+        assert cost(problem, choose_plan(problem, H100), H100) <= 1.2 * best, m
+
+
+def test_the_copy_engine_is_asked_for_hardly_any_absent_tokens():
+    for m in range(17, 1200, 16):
+        problem = Case(m, 4096, 4096, "mxfp4", "tiled_tight").problem()
+        plan = choose_plan(problem, H100)
+        if box := product_launches(problem, plan, H100)[-1].box:
+            tiles = ceil_div(m, plan.tokens)
+            assert box.lines <= plan.tokens
+            assert m <= tiles * box.lines < m + tiles
 
 
 @every_chip

@@ -105,6 +105,8 @@ class _Experts:
     sorting = 5.0
     gather_token_step = 0.0032
     hidden_tokens = 6  # The main loop hides the gathering of this many.
+    memory_bound_tokens = 16
+    second_block = 0.02  # With tiles that narrow, two blocks on an SM are this much slower than one.
 
 
 def cost(problem: LinearProblem, plan: Plan, chip: Chip) -> float:
@@ -116,8 +118,14 @@ def cost(problem: LinearProblem, plan: Plan, chip: Chip) -> float:
     return product
 
 
+def experts_cost(problem: LinearProblem, plan: SkinnyPlan | GemmPlan, chip: Chip) -> float:
+    """Of a product whose batch is the experts' tiles of tokens."""
+    crowded = isinstance(plan, GemmPlan) and plan.blocks_per_sm > 1 and plan.tokens <= _Experts.memory_bound_tokens
+    return cost(problem, plan, chip) * (1 + _Experts.second_block * crowded)
+
+
 def gathering_cost(problem: LinearProblem, plan: SkinnyPlan | GemmPlan, in_product: bool, chip: Chip) -> float:
-    """What `cost` leaves out when an expert's tokens are not consecutive."""
+    """What `experts_cost` leaves out when an expert's tokens are not consecutive."""
     if isinstance(plan, SkinnyPlan) or staging_for(problem, plan):
         return 0.0
     if in_product:

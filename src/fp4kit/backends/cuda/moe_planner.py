@@ -11,7 +11,7 @@ import torch
 
 from fp4kit.backends.cuda.candidates import TILE_TOKENS, expert_plans
 from fp4kit.backends.cuda.chip import Chip
-from fp4kit.backends.cuda.costs import cost, gathering_cost, sorting_cost
+from fp4kit.backends.cuda.costs import experts_cost, gathering_cost, sorting_cost
 from fp4kit.backends.cuda.device_types import has_vectors
 from fp4kit.backends.cuda.launch import STEP_SIZE
 from fp4kit.backends.cuda.plans import GemmPlan, SkinnyPlan
@@ -124,11 +124,11 @@ def _sorted_family(problem: MoEProblem, tile_tokens: int, chip: Chip) -> Family:
     grouped = products(problem, sorts=True)
     first, second = (_as_batch(product, tiles, tokens) for product in grouped)
     gate_up: Costed = [
-        (cost(first, plan, chip) + gathering_cost(first, plan, gathers, chip), plan, gathers)
+        (experts_cost(first, plan, chip) + gathering_cost(first, plan, gathers, chip), plan, gathers)
         for plan in expert_plans(first, tile_tokens, chip, alternates=not problem.gate.interleaved)
         for gathers in _ways_to_gather(grouped[0], plan)
     ]
-    down: Costed = [(cost(second, plan, chip), plan, False) for plan in expert_plans(second, tile_tokens, chip)]
+    down: Costed = [(experts_cost(second, plan, chip), plan, False) for plan in expert_plans(second, tile_tokens, chip)]
     return Family(True, sorting_cost(problem), _cheapest_first(gate_up), _cheapest_first(down))
 
 
@@ -138,11 +138,11 @@ def _unsorted_family(problem: MoEProblem, chip: Chip) -> Family:
     # One token's slots cost what a longer K would, split among them.
     joined = replace(_as_batch(second, problem.tokens, 1), k=problem.top_k * round_up(second.k, STEP_SIZE))
     gate_up: Costed = [
-        (cost(first, plan, chip), plan, True)
+        (experts_cost(first, plan, chip), plan, True)
         for plan in expert_plans(first, TILE_TOKENS[0], chip, alternates=not problem.gate.interleaved)
     ]
     down: Costed = [
-        (cost(joined, plan, chip), plan, False)
+        (experts_cost(joined, plan, chip), plan, False)
         for alone in expert_plans(second, TILE_TOKENS[0], chip)
         if alone.split == 1 and isinstance(alone, SkinnyPlan) and alone.tiles <= 2 * alone.warps
         for plan in [replace(alone, split=problem.top_k)]

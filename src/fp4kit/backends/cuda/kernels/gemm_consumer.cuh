@@ -161,6 +161,16 @@ struct Consumer {
   }
 };
 
+// The decoders of a lane's rows, from what prepare() has recorded.
+template <typename Decode>
+DEVICE void look_up_decoders(Decode (&decoders)[2], const Consumer& consumer, const Params& params, const Work& work) {
+  UNROLL
+  for (int half = 0; half < 2; half++) {
+    const int row = consumer.stored_row(params, work, half);
+    decoders[half] = {Weight::highest_scale(params.weight, work.batch, params.output.rows, row)};
+  }
+}
+
 template <typename Type>
 struct MainLoop {
   using Decode = Decoder<Weight::Format, Type, Weight::kNarrow>;
@@ -169,11 +179,7 @@ struct MainLoop {
 
   // Starts the loads that `run` begins with.
   DEVICE void prepare(const Consumer& consumer, const Params& params, const Work& work) {
-    UNROLL
-    for (int half = 0; half < 2; half++) {
-      decoders[half] = {Weight::highest_scale(params.weight, work.batch, params.output.rows,
-                                              consumer.stored_row(params, work, half))};
-    }
+    look_up_decoders(decoders, consumer, params, work);
   }
 
   DEVICE void run(Consumer& consumer, Sums& sums, const Params&, const Work& work) {

@@ -56,18 +56,8 @@ struct ScaleRange {
   }
 };
 
-// The decoders of a lane's rows in a prepared weight, whose rows are known to fit.
-DEVICE void look_up_decoders(Fp8Decoder (&decoders)[2], const Consumer& consumer, const Params& params,
-                             const Work& work) {
-  UNROLL
-  for (int half = 0; half < 2; half++) {
-    const int row = consumer.stored_row(params, work, half);
-    decoders[half] = {Weight::highest_scale(params.weight, work.batch, params.output.rows, row)};
-  }
-}
-
-// The same for any other weight, and whether the rows fit. Each quad scans its rows' scales, while the first stage is
-// still on its way.
+// The decoders of a lane's rows in an unprepared weight, and whether the rows fit. Each quad scans its rows' scales,
+// while the first stage is still on its way.
 DEVICE bool find_decoders(Fp8Decoder (&decoders)[2], const Consumer& consumer, const Params& params, const Work& work) {
   constexpr int kTurnsInFlight = smaller(kMostTeamSteps, 16);
   auto row = [&](int half) {

@@ -25,6 +25,11 @@ struct Params {
   i64 tokens;
 };
 
+// Backwards: the kernel that made x has left its end in L2, and the product begins with the first tokens.
+DEVICE u32 flat_token() {
+  return gridDim.x - 1 - blockIdx.x;
+}
+
 // A thread's chunks of a token, as `convert` makes them. The first stays in registers. Lanes past the end of the row
 // repeat its last chunk, which changes no maximum.
 template <typename Convert>
@@ -72,7 +77,7 @@ struct Staging {
       if (!params.given_scale.data) {
         scale = nvfp4_tensor_scale(largest_of_token<Source>(chunks));
         if (threadIdx.x == 0) {
-          params.token_factors[blockIdx.x] = scale;
+          params.token_factors[flat_token()] = scale;
         }
       }
     }
@@ -126,14 +131,14 @@ struct Staging<E4m3> {
     const float least = __uint_as_float(-extremes[1]);
     const bool wide = kMustBeExact && least > 0.0f && least <= E2m1::kMax * E4m3::kMin * token_factor;
     if (threadIdx.x == 0) {
-      params.token_factors[blockIdx.x] = wide ? 0.0f : token_factor;
+      params.token_factors[flat_token()] = wide ? 0.0f : token_factor;
     }
 
     chunks.for_each([&](int chunk, const Floats& floats) {
       const float factor = wide ? fp8_scale(largest_magnitude<kChunkSize>(floats.value)) : token_factor;
       store_as_bytes(params, chunk, floats, invert_power(factor));
       if (chunk < X::kChunks) {
-        params.chunk_factors[i64(blockIdx.x) * X::kChunks + chunk] = __float_as_uint(factor) >> 16;
+        params.chunk_factors[i64(flat_token()) * X::kChunks + chunk] = __float_as_uint(factor) >> 16;
       }
     });
   }
@@ -148,13 +153,13 @@ struct Staging<E4m3> {
       };
       words[i] = E4m3::pack(value(0), value(1)) | E4m3::pack(value(2), value(3)) << 16;
     }
-    store_chunk(params, blockIdx.x, chunk, words);
+    store_chunk(params, flat_token(), chunk, words);
   }
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads) stage(const Params params) {
-  const int batch = blockIdx.x / u32(params.tokens);
-  const int token = blockIdx.x % u32(params.tokens);
+  const int batch = flat_token() / u32(params.tokens);
+  const int token = flat_token() % u32(params.tokens);
   X x = X::row(params.x, batch, token);
   admit_next_kernel();  // This kernel is too short to hide the product's launch otherwise.
   await_previous_kernel();

@@ -22,7 +22,7 @@ from support.plans import AMPERE_AS_PTX, OTHER_CHIPS
 every_chip = pytest.mark.parametrize("chip", [H100, *OTHER_CHIPS, AMPERE_AS_PTX], ids=lambda chip: chip.target)
 
 MOST_THREADS, MOST_CLUSTER_BLOCKS, MOST_BOX_LINES = 1024, 8, 256
-MOST_KERNELS_FOR_A_WEIGHT = 28
+MOST_KERNELS_FOR_A_WEIGHT = 30
 
 
 def _odd_case(draw):

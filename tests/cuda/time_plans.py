@@ -26,14 +26,15 @@ from support.plans import plan_name
 
 OTHER_SHAPES = ((2880, 2880), (5120, 2880), (1536, 5120), (3584, 2048), (8192, 8192), (3584, 18944))
 PREPARED = (("mxfp4", "tiled_tight"), ("nvfp4", "tiled"))
-TOKENS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 448, 576, 768, 1280)
+TOKENS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 448, 576, 768, 1280)
+FP8_TOKENS = (16, 64, 160, 224, 256, 448, 576, 768, 1024)
 CHEAPEST, HOPELESS = 5, 1.35  # Beyond the cheapest plans, one of each other kind unless it costs this much more.
 
 CASES = (
     *(Case(m, n, k, "mxfp4", "aiter", "mxfp4") for m, n, k in headline.MM_SHAPES),
     *(Case(m, n, k, *PREPARED[i % 2]) for i, (n, k) in enumerate((*layers.SHAPES, *OTHER_SHAPES)) for m in TOKENS),
     *(Case(m, n, k, "mxfp4", "aiter", "mxfp4") for n, k in OTHER_SHAPES[:4] for m in (16, 48, 128)),
-    *(Case(m, n, k, *PREPARED[0], "fp8") for n, k in layers.SHAPES for m in (16, 64, 160, 256, 768)),
+    *(Case(m, n, k, *PREPARED[0], "fp8") for n, k in (*layers.SHAPES, *OTHER_SHAPES[::4]) for m in FP8_TOKENS),
 )
 
 

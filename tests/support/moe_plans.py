@@ -71,6 +71,7 @@ def moe_plan_traits(case, plan):
         if isinstance(product, GemmPlan):
             yield role, product.gathers, product.arithmetic == FP8
             yield role, product.teams > 1, product.sharing, product.panels > 1
+            yield "tile", product.tokens, product.arithmetic == FP8
         else:
             yield role, product.tiles, product.groups > 1
 

@@ -63,6 +63,19 @@ def test_an_identity_weight_returns_the_rounded_activations(device, backend, act
 
 
 @small_and_large
+@pytest.mark.parametrize(("dtype", "exponents"), [(torch.float16, (-22, 12)), (torch.float32, (-100, 120))])
+def test_the_last_bit_of_x_decides_a_tie_in_mxfp4(device, backend, m, dtype, exponents):
+    ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5]).repeat(2)
+    blocks = [torch.cat((ties, -ties, torch.full((4,), largest))) for largest in (6.0, 7.0)]  # The scale steps up at 7.
+    powers = 2.0 ** torch.linspace(*exponents, m).round()
+    exact = (torch.cat(blocks) * powers[:, None]).to(dtype)
+    x = torch.cat([exact.nextafter(exact * towards) for towards in (0, 1, 2)], 1).to(device)
+    identity = fp4kit.quantize(torch.eye(x.shape[1], device=device), "mxfp4").prepare()
+    result = fp4kit.linear(x, identity, activations="mxfp4", out_dtype=torch.float32, backend=backend)
+    torch.testing.assert_close(result.double(), rounded(x, "mxfp4"), rtol=0, atol=0)
+
+
+@small_and_large
 @pytest.mark.parametrize("kind", ["number", "scalar", "rows"])
 def test_input_scale(device, m, kind):
     x, weight = random_floats((m, 256), device), random_fp4("nvfp4", (200, 256), device)

@@ -43,12 +43,15 @@ DEVICE Pairs rounded(const typename X::Raw& raw, float scale) {
       pairs.pair[i] = Bf16::pack(values.x * scale, values.y * scale);
     }
     return reorder<NaturalOrder, Order>(pairs);
-  } else if constexpr (kSame<typename X::Element, Bf16>) {
-    Pairs pairs = X::pairs(raw);
+  } else {
+    Pairs pairs;
+    if constexpr (kSame<typename X::Element, Bf16>) {
+      pairs = X::pairs(raw);
+    } else {
+      pairs = round_to_odd_bf16(X::floats(raw));
+    }
     round_to_mxfp4(pairs);
     return reorder<NaturalOrder, Order>(pairs);
-  } else {
-    return decode_activations<Mxfp4, PlainNibbles, Order>(quantize_mxfp4<Recipe::Even>(X::floats(raw)), 1.0f);
   }
 }
 

@@ -213,6 +213,19 @@ DEVICE Pairs to_pairs(const Floats& floats) {
   return pairs;
 }
 
+// Truncates, and sets the last bit of a value that lost any. Rounding that again, to at least two bits fewer, gives
+// what rounding the original would.
+DEVICE Pairs round_to_odd_bf16(const Floats& floats) {
+  Pairs pairs;
+  UNROLL
+  for (int i = 0; i < kChunkPairs; i++) {
+    const u32 low = __float_as_uint(floats.value[2 * i]);
+    const u32 high = __float_as_uint(floats.value[2 * i + 1]);
+    pairs.pair[i] = permute(low, high, 0x7632) | __vminu2(permute(low, high, 0x5410), kBothHalves);
+  }
+  return pairs;
+}
+
 DEVICE void multiply_bf16(Pairs& pairs, u32 factor) {
   UNROLL
   for (int i = 0; i < kChunkPairs; i++) {

@@ -52,6 +52,14 @@ def sources(case, plan):
     return [launch.source for launch in product_launches(case.problem(), plan, H100)]
 
 
+def precompile(plans):
+    """`plans` holds a list for each case."""
+    needed = {source for case in plans for plan in plans[case] for source in sources(case, plan)}
+    with multiprocessing.Pool(len(os.sched_getaffinity(0))) as pool:
+        pool.starmap(build, [(source, H100.target) for source in needed])
+    print(f"{len(needed)} kernels for {sum(map(len, plans.values()))} plans are in the cache", flush=True)
+
+
 @functools.lru_cache(1)
 def _weights(n, k, format, layout):
     plain = fp4kit.quantize(torch.randn(n, k, dtype=torch.bfloat16, device="cuda") * k**-0.5, format)
@@ -77,10 +85,7 @@ def main():
     parser.add_argument("times", type=Path, nargs="?", help="without it, only fill the disk cache")
     options = parser.parse_args()
     plans = {case: promising_plans(case) for case in CASES}
-    needed = {source for case in CASES for plan in plans[case] for source in sources(case, plan)}
-    with multiprocessing.Pool(len(os.sched_getaffinity(0))) as pool:
-        pool.starmap(build, [(source, H100.target) for source in needed])
-    print(f"{len(needed)} kernels for {sum(map(len, plans.values()))} plans are in the cache", flush=True)
+    precompile(plans)
     if options.times:
         with options.times.open("a", buffering=1) as file:
             for case in CASES:

@@ -29,7 +29,7 @@ from fp4kit.formats.spec import MXFP4
 ONE_LAUNCH_TOKENS = 16  # Up to here, rounding to MXFP4 happens inside the product unless that is much slower.
 _MOST_SKINNY_TOKENS = 64
 _GEMM_TOKENS = (*range(16, 161, 16), 192, 256)
-_FP8_TOKENS = (*range(16, 209, 16), 216)  # Any wider, and the totals leave too little room for stages.
+_FP8_TOKENS = (*range(16, 209, 16), 216)  # Wider ones, with more totals in shared memory, are slower.
 TILE_TOKENS = (TOKEN_GROUP, *sorted({*_GEMM_TOKENS, *_FP8_TOKENS}))
 _MOST_STAGES = 12
 _TEAMINGS = ((1, 1), (1, 2), (1, 4), (2, 1), (2, 2), (3, 1), (4, 1))  # Panels and teams.

@@ -4,9 +4,7 @@ Torch's kernels are slow under the sanitizer, so operands are made on the CPU an
 """
 
 import argparse
-import itertools
 import os
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -15,10 +13,8 @@ from torch import bfloat16, float16, float32
 import fp4kit
 from fp4kit.backends.cuda import conversions
 from fp4kit.backends.cuda.chip import H100, chip_of
-from fp4kit.backends.cuda.compiler import build
 from fp4kit.backends.cuda.moe_launches import MoELaunches
 from fp4kit.backends.cuda.plans import FP8, GemmPlan, GemvPlan
-from fp4kit.backends.cuda.products import product_launches
 from fp4kit.formats.spec import FORMATS
 from support.cases import PREPARED_SCALES, Case, moved
 from support.contract import assert_same_bits
@@ -26,6 +22,7 @@ from support.experts import SILU
 from support.moe_plans import RAGGED, MoECase, all_moe_plans, checked_moe_plan, moe_plan_name
 from support.plan_runs import GPU, checked_plan, with_few_sms
 from support.plans import all_candidates, covering, plan_name
+from support.precompile import precompile
 
 PRODUCTS = (
     Case(1, 37, 48, "nvfp4", x="nvfp4", batch=2, bias=float32, scaled=True, misaligned=True),
@@ -82,16 +79,6 @@ def _conversion_launches(case, chip):
         yield conversions.largest_finite_launch(problem.x, shape, chip.sms)
 
 
-def precompile(plans, moe_plans, chip):
-    products = (launch for case, plan in plans for launch in product_launches(case.problem(), plan, chip))
-    others = (launch for case in CONVERSIONS for launch in _conversion_launches(case, chip))
-    experts = (launch for case, plan in moe_plans for launch in MoELaunches(case.problem(), plan).in_order(chip))
-    sources = {launch.source for launch in itertools.chain(products, experts, others)}
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        images = list(pool.map(build, sources, itertools.repeat(chip.target)))
-    print(f"{len(images)} kernels for {chip.target} are in the cache")
-
-
 def run_product(case, plan, chip):
     operands = case.operands()
     if getattr(plan, "arithmetic", None) == FP8:
@@ -129,7 +116,9 @@ def main():
     plans = covering(all_candidates(PRODUCTS, chip), _traits)
     moe_plans = covering(all_moe_plans(EXPERTS, chip), _moe_traits)
     if options.precompile:
-        precompile(plans, moe_plans, chip)
+        experts = (launch for case, plan in moe_plans for launch in MoELaunches(case.problem(), plan).in_order(chip))
+        others = (launch for case in CONVERSIONS for launch in _conversion_launches(case, chip))
+        precompile(plans, chip, [*experts, *others])
         return
 
     runs = [(f"{case}-{plan_name(plan)}", run_product, (case, plan, chip)) for case, plan in plans]

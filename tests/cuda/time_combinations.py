@@ -6,15 +6,15 @@ import statistics
 from dataclasses import replace
 
 import torch
-from time_plans import PREPARED, precompile
+from time_plans import PREPARED, random_weights
 
 import fp4kit
 from fp4kit.backends.cuda.chip import H100
 from fp4kit.backends.cuda.planner import choose_plan
 from fp4kit.bench import layers
 from fp4kit.bench.measure import each_row_within, measure, truth
-from fp4kit.bench.operands import cold_weights
-from support.cases import PREPARED_SCALES, Case
+from support.cases import Case
+from support.precompile import precompile
 
 BATCH = 4
 KINDS = {
@@ -35,14 +35,8 @@ def make_case(m, n, k, prepared, kind):
     return replace(case, n=n // case.batch)
 
 
-@functools.lru_cache(1)
-def _weights(shape, format, prepared):
-    plain = fp4kit.quantize(torch.randn(shape, dtype=torch.bfloat16, device="cuda") * shape[-1] ** -0.5, format)
-    return plain, cold_weights(plain.prepare() if prepared else plain)
-
-
 def time_case(case):
-    plain, weights = _weights(case.shape(case.n, case.k), case.format, case.layout in PREPARED_SCALES)
+    plain, weights = random_weights(case.shape(case.n, case.k), case.format, case.layout)
     x = torch.randn(case.shape(case.m, case.k), device="cuda")
     x = fp4kit.quantize(x, case.x) if case.packs_x else x.to(case.x)
     bound = layers.FP8_BOUND if case.activations == "fp8" else layers.BOUNDS[case.out_dtype]
@@ -62,7 +56,7 @@ def main():
         for kind in KINDS
         for m in layers.ROWS
     }
-    precompile({case: [choose_plan(case.problem(), H100)] for case in cases.values()})
+    precompile([(case, choose_plan(case.problem(), H100)) for case in cases.values()], H100)
     if not torch.cuda.is_available():
         return
     times = {key: time_case(case) for key, case in cases.items()}

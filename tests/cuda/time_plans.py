@@ -4,8 +4,6 @@ import argparse
 import functools
 import itertools
 import json
-import multiprocessing
-import os
 from pathlib import Path
 
 import torch
@@ -13,16 +11,15 @@ import torch
 import fp4kit
 from fp4kit.backends.cuda.candidates import candidates
 from fp4kit.backends.cuda.chip import H100
-from fp4kit.backends.cuda.compiler import build
 from fp4kit.backends.cuda.costs import cost
 from fp4kit.backends.cuda.linear import bind_plan
-from fp4kit.backends.cuda.products import product_launches
 from fp4kit.bench import headline, layers
 from fp4kit.bench.measure import each_row_within, measure, truth
 from fp4kit.bench.operands import cold_weights
 from support.cases import PREPARED_SCALES, Case, Operands, describe
 from support.makers import in_layout
 from support.plans import plan_name
+from support.precompile import precompile
 
 OTHER_SHAPES = ((2880, 2880), (5120, 2880), (1536, 5120), (3584, 2048), (8192, 8192), (3584, 18944))
 PREPARED = (("mxfp4", "tiled_tight"), ("nvfp4", "tiled"))
@@ -48,26 +45,15 @@ def promising_plans(case):
     return list(dict.fromkeys((*ranked[:CHEAPEST], *itertools.islice(kinds.values(), 2 * CHEAPEST))))
 
 
-def sources(case, plan):
-    return [launch.source for launch in product_launches(case.problem(), plan, H100)]
-
-
-def precompile(plans):
-    """`plans` holds a list for each case."""
-    needed = {source for case in plans for plan in plans[case] for source in sources(case, plan)}
-    with multiprocessing.Pool(len(os.sched_getaffinity(0))) as pool:
-        pool.starmap(build, [(source, H100.target) for source in needed])
-    print(f"{len(needed)} kernels for {sum(map(len, plans.values()))} plans are in the cache", flush=True)
-
-
 @functools.lru_cache(1)
-def _weights(n, k, format, layout):
-    plain = fp4kit.quantize(torch.randn(n, k, dtype=torch.bfloat16, device="cuda") * k**-0.5, format)
+def random_weights(shape, format, layout):
+    """A plain weight, and cold copies of it in `layout`."""
+    plain = fp4kit.quantize(torch.randn(shape, dtype=torch.bfloat16, device="cuda") * shape[-1] ** -0.5, format)
     return plain, cold_weights(in_layout(plain, "prepared" if layout in PREPARED_SCALES else layout))
 
 
 def time_plans(case, plans):
-    plain, weights = _weights(case.n, case.k, case.format, case.layout)
+    plain, weights = random_weights((case.n, case.k), case.format, case.layout)
     x = torch.randn(case.m, case.k, dtype=torch.bfloat16, device="cuda")
     check = each_row_within(truth(x, plain, case.activations), layers.FP8_BOUND)
     for plan in plans:
@@ -85,7 +71,7 @@ def main():
     parser.add_argument("times", type=Path, nargs="?", help="without it, only fill the disk cache")
     options = parser.parse_args()
     plans = {case: promising_plans(case) for case in CASES}
-    precompile(plans)
+    precompile([(case, plan) for case in plans for plan in plans[case]], H100)
     if options.times:
         with options.times.open("a", buffering=1) as file:
             for case in CASES:

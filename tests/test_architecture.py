@@ -27,7 +27,16 @@ LAYERS = [
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
 # The package's own `__init__` gathers the public names, so using one means importing from that height.
 PUBLIC_HEIGHT = HEIGHT["integrations"] + 0.5
-SHARED_BY_BACK_ENDS = {"allocation", "debug", "gates", "interface", "operands", "per_expert", "torch_private"}
+SHARED_BY_BACK_ENDS = {
+    "allocation",
+    "debug",
+    "gate_pass",
+    "gates",
+    "interface",
+    "operands",
+    "per_expert",
+    "torch_private",
+}
 SOURCES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 
 
@@ -60,7 +69,7 @@ def test_public_names():
     models = {"FP4Config", "load", "nn", "quantize_model", "save", "shard", "warm_up"}
     assert set(fp4kit.__all__) == {"__version__", *operations, *models}
     assert fp4kit.nn.__all__ == ["Experts", "Linear"]
-    assert fp4kit.tasks.__all__ == ["mxfp4_mm", "nvfp4_gemv"]
+    assert fp4kit.tasks.__all__ == ["mxfp4_mm", "nvfp4_dual_gemm", "nvfp4_gemm", "nvfp4_gemv", "nvfp4_group_gemm"]
 
 
 def test_work_on_the_cpu_loads_no_extra_and_no_gpu():

@@ -112,9 +112,11 @@ def test_compile_reports_cuda_kernels_by_their_released_names(run):
     ]
 
 
-def test_compile_covers_both_tasks_by_default():
-    names = list(compile_command._problems([], None, None))
+def test_compile_covers_the_tasks_shapes():
+    names = list(compile_command._task_problems(["mxfp4-mm", "nvfp4-gemv"]))
     assert (len(names), names[0], names[-1]) == (22, "mxfp4-mxfp4-4x2880x512", "nvfp4-gemv-512x1536x2")
+    assert compile_command._task_problems(["nvfp4-dual-gemm"])["nvfp4-dual-gemm-256x4096x7168"].n == 8192
+    assert "nvfp4-group-gemm-76x7168x2048" in compile_command._task_problems(["nvfp4-group-gemm"])
 
 
 @pytest.mark.parametrize(

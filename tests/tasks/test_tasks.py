@@ -1,83 +1,75 @@
-"""The two tasks, at their own shapes and tolerances."""
-
-import math
+"""The tasks, at their own shapes and tolerances."""
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
-from fp4kit import FP4Tensor, tasks
-from support.contract import assert_contract, assert_same_bits
-from support.tasks import mxfp4_mm_data, nvfp4_gemv_data
-from support.truth import true_linear
+from fp4kit import tasks
+from fp4kit.tasks.catalog import TASKS
+from support.contract import assert_same_bits
+from support.tasks import assert_task_result, nvfp4_dual_gemm_data, nvfp4_gemm_data, task_data
 
-MM_SHAPES = [  # M, N, K
-    *[(4, 2880, 512), (16, 2112, 7168), (32, 4096, 512), (32, 2880, 512), (64, 7168, 2048), (256, 3072, 1536)],
-    *[(8, 2112, 7168), (16, 3072, 1536), (64, 3072, 1536), (256, 2880, 512), (5, 192, 320)],
-]
-GEMV_SHAPES = [  # M, K, L
-    *[(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4), (128, 256, 1), (128, 1536, 1), (128, 3072, 1)],
-    *[(256, 7168, 1), (2432, 4608, 2), (384, 7168, 2), (512, 512, 2), (512, 4096, 2), (512, 1536, 2)],
-]
+SMALL_SHAPES = {
+    "mxfp4-mm": (5, 192, 320),
+    "nvfp4-gemv": (128, 256, 2),
+    "nvfp4-gemm": (20, 136, 320),
+    "nvfp4-dual-gemm": (20, 136, 320),
+    "nvfp4-group-gemm": ((20, 136, 256), (132, 136, 256), (4, 128, 512)),
+}
 LARGEST_CPU_WEIGHT = 6_000_000
+LARGEST_CPU_PRODUCT = 300_000_000
 
 
-def _cases(shapes, weight_elements):
-    return pytest.mark.parametrize(
-        ("shape", "device"),
-        [pytest.param(shape, "cuda", marks=pytest.mark.gpu, id=f"cuda-{shape}") for shape in shapes]
-        + [pytest.param(s, "cpu", id=f"cpu-{s}") for s in shapes if weight_elements(s) <= LARGEST_CPU_WEIGHT],
-        indirect=["device"],
-    )
+def _suits_the_cpu(name, shape):
+    problems = TASKS[name].problems(shape)
+    weight = sum(each.batch * each.n * each.k for each in problems)
+    return weight <= LARGEST_CPU_WEIGHT and weight * max(each.m for each in problems) <= LARGEST_CPU_PRODUCT
 
 
-def _run(task, data, outputs=0):
-    inputs = [tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor for tensor in data[: len(data) - outputs]]
+def _cases():
+    for name, task in TASKS.items():
+        for shape in (*task.timed_shapes, *task.checked_shapes):
+            label = f"{name}-{task.label(shape)}"
+            yield pytest.param(name, shape, "cuda", marks=pytest.mark.gpu, id=f"cuda-{label}")
+            if _suits_the_cpu(name, shape):
+                yield pytest.param(name, shape, "cpu", id=f"cpu-{label}")
+
+
+def _bytes_of(data):
+    tensors = [leaf for leaf in tree_leaves(data) if isinstance(leaf, torch.Tensor)]
+    return [tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor for tensor in tensors]
+
+
+def check(name, data):
+    inputs = [tensor for tensor in _bytes_of(data) if tensor.dtype != torch.float16]
+    outs = [tensor for tensor in _bytes_of(data) if tensor.dtype == torch.float16]
     before = [tensor.clone() for tensor in inputs]
-    result = task(data)
+    result = TASKS[name].function(data)
     for tensor, copy in zip(inputs, before, strict=True):
         assert_same_bits(tensor, copy)
-    return result
+    if outs:
+        assert list(map(id, tree_leaves(result))) == list(map(id, outs))
+    assert_task_result(name, data, result)
 
 
-def _assert_close(result, truth, tolerance):
-    assert_contract(result, truth)
-    torch.testing.assert_close(result.double(), truth, rtol=tolerance, atol=tolerance)
+@pytest.mark.parametrize(("name", "shape", "device"), list(_cases()), indirect=["device"])
+def test_the_board_s_shapes(name, shape, device):
+    check(name, task_data(name, shape, device))
 
 
-def _check_mm(data):
-    a, _, codes, _, scales = data
-    truth = true_linear(a, FP4Tensor.from_packed(codes, scales, "mxfp4", scale_layout="aiter"), activations="mxfp4")
-    result = _run(tasks.mxfp4_mm, data)
-    assert result.dtype == torch.bfloat16
-    _assert_close(result, truth, 1e-2)
+@pytest.mark.parametrize("name", TASKS)
+def test_nothing_is_kept_from_the_same_memory(device, name):
+    data = task_data(name, SMALL_SHAPES[name], device)
+    check(name, data)
+    for old, new in zip(_bytes_of(data), _bytes_of(task_data(name, SMALL_SHAPES[name], device)), strict=True):
+        old.copy_(new)
+    check(name, data)
 
 
-def _check_gemv(data):
-    a, b, sfa, sfb, *_, c = data
-    assert _run(tasks.nvfp4_gemv, data, outputs=1) is c
-    for i in range(c.shape[-1]):
-        matrix = FP4Tensor.from_packed(a[..., i], sfa[..., i], "nvfp4")
-        vector = FP4Tensor.from_packed(b[0, :, i], sfb[0, :, i], "nvfp4")
-        _assert_close(c[:, 0, i], true_linear(vector, matrix), 1e-3)
+@pytest.mark.parametrize(("name", "make"), [("nvfp4-gemm", nvfp4_gemm_data), ("nvfp4-dual-gemm", nvfp4_dual_gemm_data)])
+def test_a_batch(device, name, make):
+    check(name, make(*SMALL_SHAPES[name], device, batch=3))
 
 
-@_cases(MM_SHAPES, lambda shape: shape[1] * shape[2])
-def test_mxfp4_mm(shape, device):
-    _check_mm(mxfp4_mm_data(*shape, device))
-
-
-@_cases(GEMV_SHAPES, math.prod)
-def test_nvfp4_gemv(shape, device):
-    _check_gemv(nvfp4_gemv_data(*shape, device))
-
-
-@pytest.mark.parametrize(
-    ("make", "shape", "check"),
-    [(mxfp4_mm_data, (4, 64, 512), _check_mm), (nvfp4_gemv_data, (128, 256, 2), _check_gemv)],
-)
-def test_nothing_is_kept_from_the_same_memory(device, make, shape, check):
-    data = make(*shape, device)
-    check(data)
-    for old, new in zip(data, make(*shape, device), strict=True):
-        old.view(torch.uint8).copy_(new.view(torch.uint8)) if old.itemsize == 1 else old.copy_(new)
-    check(data)
+def test_every_public_task_has_a_record():
+    assert {task.function for task in TASKS.values()} == {getattr(tasks, name) for name in tasks.__all__}

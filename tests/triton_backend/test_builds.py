@@ -11,8 +11,9 @@ from fp4kit.backends.triton.targets import TARGETS
 from fp4kit.formats.layouts import NVIDIA_SCALES
 from fp4kit.formats.spec import MXFP4, NVFP4
 from fp4kit.tasks import builds as building
-from fp4kit.tasks import problems
-from fp4kit.tasks.problems import gemv_problem, mm_problem
+from fp4kit.tasks import gemv, mm
+from fp4kit.tasks.gemv import gemv_problem
+from fp4kit.tasks.mm import mm_problem
 from support.cases import Operands, describe
 from support.makers import random_fp4
 from support.views import awkward_fp4
@@ -37,7 +38,7 @@ def assert_native(build, arch):
 
 
 @native_chips
-@pytest.mark.parametrize("shape", problems.MM_SHAPES + problems.CHECKED_MM_SHAPES, ids=str)
+@pytest.mark.parametrize("shape", mm.TASK.timed_shapes + mm.TASK.checked_shapes, ids=str)
 def test_the_mxfp4_task_is_native_and_does_not_spill(arch, shape):
     found = checked_builds(mm_problem(*shape), arch)
     assert_native(found["gemm"], arch)
@@ -45,7 +46,7 @@ def test_the_mxfp4_task_is_native_and_does_not_spill(arch, shape):
 
 
 @native_chips
-@pytest.mark.parametrize("shape", problems.GEMV_SHAPES + problems.CHECKED_GEMV_SHAPES, ids=str)
+@pytest.mark.parametrize("shape", gemv.TASK.timed_shapes + gemv.TASK.checked_shapes, ids=str)
 def test_the_gemv_task_does_not_spill(arch, shape):
     first = next(iter(checked_builds(gemv_problem(*shape), arch).values()))
     assert (first.backend, first.kernel) == (("triton", "gemm") if arch == "gfx950" else ("cuda", "gemv"))

@@ -13,7 +13,8 @@ from fp4kit.backends.triton.planner import choose_plan
 from fp4kit.backends.triton.targets import TARGETS, Target
 from fp4kit.formats.spec import MXFP4, NVFP4
 from fp4kit.ops import dispatch
-from fp4kit.tasks.problems import gemv_problem, mm_problem
+from fp4kit.tasks.gemv import gemv_problem
+from fp4kit.tasks.mm import mm_problem
 from support.experts import Layer
 from support.makers import ACTIVATIONS
 

@@ -1,6 +1,6 @@
-"""The gates between an expert's two GEMMs, and their definitions in PyTorch.
+"""The gates of `linear` and `moe`, and their definitions in PyTorch.
 
-Each tells the back ends its `_name`, how many rows of `gate_up` make one result, and whether those lie in two halves.
+Each tells the back ends its `_name`, how many rows of the weight make one result, and whether those lie in two halves.
 """
 
 from __future__ import annotations
@@ -88,6 +88,16 @@ SwiGLU.__module__ = GeGLU.__module__ = SquaredReLU.__module__ = "fp4kit"
 torch.serialization.add_safe_globals([SwiGLU, GeGLU, SquaredReLU])
 
 
+def check_gate(gate: object) -> None:
+    if not isinstance(gate, (SwiGLU, GeGLU, SquaredReLU)):
+        raise TypeError(f"gate is a {type(gate).__name__}; expected an fp4kit.SwiGLU, GeGLU or SquaredReLU")
+
+
+def result_columns(gate: Gate | None, rows: int) -> int:
+    """How many results a token gets from a weight of so many rows."""
+    return rows if gate is None else rows // gate._rows_per_result
+
+
 def _gates_and_ups(gate: SwiGLU | GeGLU, projected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Views of the gate and up columns."""
     gates, ups = projected.chunk(2, dim=-1) if gate._has_halves else (projected[..., 0::2], projected[..., 1::2])
@@ -118,7 +128,7 @@ def _slope_of_share(gate: SwiGLU | GeGLU, gates: torch.Tensor, share: torch.Tens
 
 
 def gated(gate: Gate, projected: torch.Tensor) -> torch.Tensor:
-    """The first GEMM's results to the second's inputs. A NaN passes through the clamps."""
+    """Applies the gate to a GEMM's results. A NaN passes through the clamps."""
     if isinstance(gate, SquaredReLU):
         return projected.relu().square()
     ups, gates, share = _terms(gate, projected)

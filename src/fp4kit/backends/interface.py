@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from fp4kit.backends.gates import Gate
+from fp4kit.backends.gates import Gate, result_columns
 from fp4kit.formats.indexing import AnyPacked
 from fp4kit.formats.layouts import Layout
 from fp4kit.formats.packed import PackedTensor
@@ -49,7 +49,10 @@ class Packed:
 
 @dataclass(frozen=True)
 class LinearProblem:
-    """`out[batch, m, n] = quantized(x)[batch, m, k] @ weight[batch, n, k].T + bias`, valid and with no empty axis."""
+    """`out[batch, m, n] = quantized(x)[batch, m, k] @ weight[batch, n, k].T + bias`, valid and with no empty axis.
+
+    A gate takes those n float32 values of each token, and makes the `columns` that are stored.
+    """
 
     device: torch.device
     batch: int
@@ -62,6 +65,19 @@ class LinearProblem:
     bias: Dense | None = None
     activations: str | None = None
     input_scale_strides: Strides | None = None  # Float32, against `[batch, m, 1]`.
+    gate: Gate | None = None
+    # The gate rows and the up rows are two tensors, and `weight` describes each. There is no tensor scale and no bias.
+    separate_up: bool = False
+
+    @property
+    def columns(self) -> int:
+        """The width of `out`."""
+        return result_columns(self.gate, self.n)
+
+    @property
+    def stored_rows(self) -> int:
+        """The rows in each matrix that `weight` describes."""
+        return self.n // 2 if self.separate_up else self.n
 
     @property
     def activation_format(self) -> Format | None:
@@ -69,10 +85,21 @@ class LinearProblem:
         return self.x.format if isinstance(self.x, Packed) else FORMATS.get(self.activations or "")
 
 
-BoundLinear = Callable[
-    [torch.Tensor | PackedTensor, PackedTensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor], None
-]
-"""`(x, weight, bias, input_scale, out)`. Each keeps the caller's shape, and can be viewed as the problem says."""
+class BoundLinear(Protocol):
+    def __call__(
+        self,
+        x: torch.Tensor | PackedTensor,
+        weight: PackedTensor,
+        bias: torch.Tensor | None,
+        input_scale: torch.Tensor | None,
+        out: torch.Tensor,
+        up: PackedTensor | None = None,
+        /,
+    ) -> None:
+        """Each operand keeps the caller's shape, and can be viewed as the problem says. `up` is for `separate_up`."""
+
+
+BindLinear = Callable[[LinearProblem], BoundLinear]
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,7 @@ def describe_linear(
     activations: str | None,
     input_scale: torch.Tensor | None,
     out: torch.Tensor,
+    gate: Gate | None = None,
 ) -> LinearProblem:
     *batch, n, k = weight.shape
     axes = len(batch)
@@ -102,6 +103,7 @@ def describe_linear(
         bias=None if bias is None else describe_bias(bias),
         activations=activations,
         input_scale_strides=row_scale_strides(input_scale, x.shape, axes),
+        gate=gate,
     )
 
 

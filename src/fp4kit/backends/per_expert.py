@@ -7,17 +7,15 @@ every token and the unchosen results are dropped. That is slow, but a graph can 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from fp4kit.backends.gates import Gate, gated
-from fp4kit.backends.interface import BoundLinear, BoundMoE, LinearProblem, MoEOperands, MoEProblem
+from fp4kit.backends.interface import BindLinear, BoundLinear, BoundMoE, LinearProblem, MoEOperands, MoEProblem
 from fp4kit.backends.operands import describe_linear
 from fp4kit.formats.packed import PackedTensor
-
-BindLinear = Callable[[LinearProblem], BoundLinear]
 
 _REMEMBERED_GEMMS = 1024
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from fp4kit.backends import per_expert
+from fp4kit.backends.gate_pass import bind_gate_pass
 from fp4kit.backends.interface import BoundLinear, BoundMoE, LinearProblem, MoEProblem
 from fp4kit.formats import recipes
 from fp4kit.formats.encodings import decode
@@ -87,6 +88,7 @@ def _linear(
     bias: torch.Tensor | None,
     input_scale: torch.Tensor | None,
     out: torch.Tensor,
+    up: PackedTensor | None = None,
 ) -> None:
     values = _quantized(x, problem.activations, input_scale).reshape(problem.batch, problem.m, problem.k)
     out = out.view(problem.batch, problem.m, problem.n)
@@ -110,7 +112,7 @@ def warm_up(problems: Sequence[LinearProblem | MoEProblem]) -> None:
 
 
 def bind_linear(problem: LinearProblem) -> BoundLinear:
-    return functools.partial(_linear, problem)
+    return bind_gate_pass(problem, bind_linear) if problem.gate else functools.partial(_linear, problem)
 
 
 def bind_moe(problem: MoEProblem) -> BoundMoE:

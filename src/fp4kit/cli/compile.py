@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -12,10 +12,11 @@ from rich.table import Table
 
 from fp4kit.backends.interface import LinearProblem
 from fp4kit.cli.architectures import ArchOption, needing_compilers, target_named
-from fp4kit.cli.bench.options import FormatChoice, parse_shape
+from fp4kit.cli.bench.options import FormatChoice, TaskOption, parse_shape
 from fp4kit.cli.output import JsonOption, note, print_json, print_table
 from fp4kit.formats.spec import FORMATS, MXFP4
-from fp4kit.tasks import problems
+from fp4kit.tasks import mm
+from fp4kit.tasks.catalog import TASKS
 
 _LARGEST_SIZE = 2**31 - 1
 
@@ -49,13 +50,17 @@ def _problems(
     if any(size > _LARGEST_SIZE for shape in shapes for size in shape):
         raise typer.BadParameter(f"expected sizes of at most {_LARGEST_SIZE}", param_hint="--shape")
     activations = None if choice == ActivationsChoice.NONE else rounding
-    found = {
-        f"{format.name}-{rounding}-{m}x{n}x{k}": problems.mm_problem(m, n, k, format, activations)
-        for m, n, k in shapes or (*problems.MM_SHAPES, *problems.CHECKED_MM_SHAPES)
+    return {
+        f"{format.name}-{rounding}-{m}x{n}x{k}": mm.mm_problem(m, n, k, format, activations)
+        for m, n, k in shapes or (*mm.TASK.timed_shapes, *mm.TASK.checked_shapes)
     }
-    if not (shapes or format_choice or choice):
-        for m, k, batch in (*problems.GEMV_SHAPES, *problems.CHECKED_GEMV_SHAPES):
-            found[f"nvfp4-gemv-{m}x{k}x{batch}"] = problems.gemv_problem(m, k, batch)
+
+
+def _task_problems(names: Iterable[str]) -> dict[str, LinearProblem]:
+    """Likewise. The first task's files are named as those of any other product are."""
+    found: dict[str, LinearProblem] = {}
+    for task in (TASKS[name] for name in names):
+        found |= _problems([], None, None) if task is mm.TASK else task.named_problems()
     return found
 
 
@@ -83,9 +88,16 @@ def compile_kernels(
     format: FormatOption = None,
     activations: ActivationsOption = None,
     json: JsonOption = False,
+    task: TaskOption = None,
 ) -> None:
     """Build, with no GPU, the kernels that a chip would run, and write their AMD assembly or PTX."""
-    target, named = target_named(arch), _problems(shape or [], format, activations)
+    target = target_named(arch)
+    if not (shape or format or activations):
+        named = _task_problems([choice.value for choice in task] if task else TASKS)
+    elif task:
+        raise typer.BadParameter("a task has its own shapes, format and activations", param_hint="--task")
+    else:
+        named = _problems(shape or [], format, activations)
     with _writing(out):
         out.mkdir(parents=True, exist_ok=True)
     rows: list[dict[str, object]] = []

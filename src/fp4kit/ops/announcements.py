@@ -19,6 +19,8 @@ def _name(backend: Backend) -> str:
 def _call(problem: LinearProblem | MoEProblem) -> str:
     if isinstance(problem, LinearProblem):
         sizes, weight = f"linear L={problem.batch} M={problem.m} N={problem.n} K={problem.k}", problem.weight
+        if problem.gate:
+            sizes += f" gate={problem.gate._name}"
     else:
         sizes = f"moe T={problem.tokens} top_k={problem.top_k} E={problem.experts} "
         sizes, weight = f"{sizes}H={problem.hidden} I={problem.intermediate}", problem.gate_up.weight

@@ -52,7 +52,7 @@ def _unpack():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     sys.path.append(folder)
-    return importlib.import_module("{package}.tasks.leaderboard").{task.function}
+    return importlib.import_module("{package}.tasks").{task.function}
 
 
 _run = _unpack()
@@ -98,7 +98,7 @@ def entry(task_name: str, arch: str, backends: Iterable[str]) -> str:
     """The text of the file. It chooses among `backends` as the library does."""
     task = TASKS[task_name]
     package = f"entry_{task.function}_{arch}"
-    modules = ["tasks.leaderboard", *(f"backends.{name}" for name in (*backends, "reference"))]
+    modules = ["tasks", *(f"backends.{name}" for name in (*backends, "reference"))]
     texts = {"__init__.py": ""}
     for file in _needed_files(f"{_NAME}.{module}" for module in modules):
         # This renames the torch operators too, so an entry can share a process with the library.

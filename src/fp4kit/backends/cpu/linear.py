@@ -11,6 +11,7 @@ import torch
 from fp4kit.backends.cpu import descriptions, library, structures
 from fp4kit.backends.cpu.descriptions import addresses
 from fp4kit.backends.cpu.structures import linear_data
+from fp4kit.backends.gate_pass import bind_gate_pass
 from fp4kit.backends.interface import BoundLinear, LinearProblem
 from fp4kit.formats.layouts import ceil_div, round_up
 from fp4kit.formats.packed import PackedTensor
@@ -71,6 +72,8 @@ def describe_linear_plan(problem: LinearProblem) -> str:
 
 
 def bind_linear(problem: LinearProblem) -> BoundLinear:
+    if problem.gate:
+        return bind_gate_pass(problem, bind_linear)
     multiply, described = _choose(problem, library.kernels()), descriptions.linear(problem)
 
     def run(
@@ -79,6 +82,7 @@ def bind_linear(problem: LinearProblem) -> BoundLinear:
         bias: torch.Tensor | None,
         input_scale: torch.Tensor | None,
         out: torch.Tensor,
+        up: PackedTensor | None = None,
     ) -> None:
         if isinstance(x, PackedTensor):
             of_x = (0, *addresses(x))

@@ -9,6 +9,7 @@ from fp4kit.backends.cuda.jit.launch import Launch
 from fp4kit.backends.cuda.jit.launcher import Launcher
 from fp4kit.backends.cuda.plan.chip import Chip, chip_of
 from fp4kit.backends.cuda.plan.planner import Plan, choose_plan, plan_launches
+from fp4kit.backends.gate_pass import bind_gate_pass
 from fp4kit.backends.interface import BoundLinear, LinearProblem
 from fp4kit.formats.packed import PackedTensor
 
@@ -21,6 +22,8 @@ def linear_launches(problem: LinearProblem, chip: Chip) -> list[Launch]:
 
 
 def bind_linear(problem: LinearProblem) -> BoundLinear:
+    if problem.gate:
+        return bind_gate_pass(problem, bind_linear)
     chip = chip_of(problem.device)
     return bind_plan(problem, choose_plan(problem, chip), chip)
 
@@ -36,6 +39,7 @@ def bind_plan(problem: LinearProblem, plan: Plan, chip: Chip) -> BoundLinear:
         bias: torch.Tensor | None,
         input_scale: torch.Tensor | None,
         out: torch.Tensor,
+        up: PackedTensor | None = None,
     ) -> None:
         if isinstance(x, PackedTensor):
             x_data, x_scales, input_scale = x._codes.data_ptr(), x._scales.data_ptr(), x._tensor_scale

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from fp4kit.backends.gate_pass import bind_gate_pass
 from fp4kit.backends.interface import BoundLinear, LinearProblem
 from fp4kit.backends.triton import targets
 from fp4kit.backends.triton.launcher import Launcher
@@ -13,6 +14,8 @@ from fp4kit.formats.packed import PackedTensor
 
 
 def bind_linear(problem: LinearProblem) -> BoundLinear:
+    if problem.gate:
+        return bind_gate_pass(problem, bind_linear)
     target = targets.target_of(problem.device)
     launch = Launcher(linear_program(problem, choose_plan(problem, target), target), problem.device)
 
@@ -22,6 +25,7 @@ def bind_linear(problem: LinearProblem) -> BoundLinear:
         bias: torch.Tensor | None,
         input_scale: torch.Tensor | None,
         out: torch.Tensor,
+        up: PackedTensor | None = None,
     ) -> None:
         tensors = {"codes": weight._codes, "scales": weight._scales, "weight_scale": weight._tensor_scale}
         if isinstance(x, PackedTensor):

@@ -15,17 +15,15 @@ from fp4kit.bench.harness.operands import Operands, cold_weights
 from fp4kit.bench.harness.results import BF16, FLOOR, HUMMING, OURS, Case, Comparison
 from fp4kit.bench.harness.timing import cold_copies
 from fp4kit.bench.peers import baselines, humming_peer
-from fp4kit.tasks.problems import GEMV_SHAPES as GEMV_SHAPES
-from fp4kit.tasks.problems import GEMV_VECTOR_ROWS, TASK_MULTIPLE, Shape
-from fp4kit.tasks.problems import MM_SHAPES as MM_SHAPES
+from fp4kit.tasks import gemv, mm
+from fp4kit.tasks.record import Shape
 
+MM_SHAPES, GEMV_SHAPES = mm.TASK.timed_shapes, gemv.TASK.timed_shapes
 MM = "mxfp4_mm"
 GEMV = "nvfp4_gemv"
 TITLES = {MM: "MXFP4 quantize + GEMM", GEMV: "batched NVFP4 GEMV"}
 
-MM_TOLERANCE = 1e-2
-GEMV_TOLERANCE = 1e-3
-GEMV_SCALE_VALUES = 3  # It draws scales from 0, 1 and 2.
+GEMV_SCALE_VALUES = 3  # The task draws scales from 0, 1 and 2.
 
 
 @dataclass(frozen=True)
@@ -73,8 +71,8 @@ def mm_workload(operands: Operands, m: int, n: int, k: int) -> Workload:
         for copy in cold_weights(weight):
             yield partial(fp4kit.linear, x, copy, activations="mxfp4")
 
-    fits_task = n % TASK_MULTIPLE == 0 and k % TASK_MULTIPLE == 0
-    check = each_element_within(truth(x, weight, "mxfp4"), MM_TOLERANCE)
+    fits_task = n % mm.SHUFFLED_MULTIPLE == 0 and k % mm.SHUFFLED_MULTIPLE == 0
+    check = each_element_within(truth(x, weight, "mxfp4"), mm.TASK.tolerance)
     return Workload(MM, {"M": m, "N": n, "K": k}, task_calls if fits_task else linear_calls, check, x, weight)
 
 
@@ -85,7 +83,7 @@ def gemv_workload(operands: Operands, m: int, k: int, batch: int) -> Workload:
         return operands.bytes(batch, rows, k // 2), scale_bytes[picks.int()]
 
     codes, scales = random_packed(m)
-    vector_codes, vector_scales = random_packed(GEMV_VECTOR_ROWS)
+    vector_codes, vector_scales = random_packed(gemv.VECTOR_ROWS)
     vectors = FP4Tensor.from_packed(vector_codes[:, :1], vector_scales[:, :1], "nvfp4")
     folded = FP4Tensor.from_packed(codes.flatten(0, 1), scales.flatten(0, 1), "nvfp4")
 
@@ -100,7 +98,7 @@ def gemv_workload(operands: Operands, m: int, k: int, batch: int) -> Workload:
             yield partial(tasks.nvfp4_gemv, (a, b, sfa, sfb, unread, unread, c))
 
     expected = truth(vectors, FP4Tensor.from_packed(codes, scales, "nvfp4")).permute(2, 1, 0)
-    check = each_element_within(expected, GEMV_TOLERANCE)
+    check = each_element_within(expected, gemv.TASK.tolerance)
     return Workload(GEMV, {"M": m, "K": k, "L": batch}, calls, check, operands.normal(1, k), folded)
 
 

@@ -12,6 +12,7 @@ import torch
 import typer
 
 from fp4kit.bench.harness.operands import size_refusal
+from fp4kit.tasks.catalog import TASKS
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 SIZE = re.compile(r"\s*0*[1-9][0-9]{0,17}\s*")
@@ -24,6 +25,10 @@ PlotOption = Annotated[
 class FormatChoice(enum.Enum):
     MXFP4 = "mxfp4"
     NVFP4 = "nvfp4"
+
+
+TaskChoice = enum.Enum("TaskChoice", {name: name for name in TASKS})  # type: ignore[misc]
+TaskOption = Annotated[list[TaskChoice] | None, typer.Option("--task", help="Only this task. Repeatable.")]
 
 
 def parse_shape(text: str, axes: str, block: int) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from fp4kit.backends.gates import Gate, check_gate, result_columns
 from fp4kit.formats.checks import (
     FLOAT_DTYPES,
     check_choice,
@@ -58,6 +59,18 @@ def _check_activations(
         check_row_scale("input_scale", input_scale, x.shape, x.device)
 
 
+def _check_gated(weight: PackedTensor, gate: Gate) -> None:
+    check_gate(gate)
+    if weight.shape[-2] % gate._rows_per_result:
+        raise ValueError(
+            f"weight has shape {tuple(weight.shape)}; expected [2I, K] or [L, 2I, K] for a {type(gate).__name__}"
+        )
+
+
+def result_shape(x: torch.Tensor | PackedTensor, weight: PackedTensor, gate: Gate | None) -> tuple[int, ...]:
+    return (*x.shape[:-1], result_columns(gate, weight.shape[-2]))
+
+
 def check_linear(
     x: torch.Tensor | PackedTensor,
     weight: PackedTensor,
@@ -67,17 +80,20 @@ def check_linear(
     out_dtype: torch.dtype | None,
     out: torch.Tensor | None,
     backend: str | None,
+    gate: Gate | None = None,
 ) -> torch.dtype:
     """Raises for a call that is not valid, and returns the dtype of its result."""
     _check_operands(x, weight, bias)
     _check_activations(x, activations, input_scale)
+    if gate is not None:
+        _check_gated(weight, gate)
     if backend is not None:
         check_choice("backend", backend, BACKENDS)
     if out_dtype is not None:
         check_float_dtype("out_dtype", out_dtype)
     if out is not None:
         check_tensor("out", out, FLOAT_DTYPES if out_dtype is None else (out_dtype,), weight.device)
-        check_shape("out", out.shape, (*x.shape[:-1], weight.shape[-2]))
+        check_shape("out", out.shape, result_shape(x, weight, gate))
         return out.dtype
     if out_dtype is not None:
         return out_dtype

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 
 from fp4kit.backends.allocation import allocator
+from fp4kit.backends.gates import Gate, gated
+from fp4kit.backends.interface import BoundLinear, LinearProblem
 from fp4kit.backends.operands import NeedsCopyError, describe_linear
 from fp4kit.formats.checks import row_scale
 from fp4kit.formats.packed import PackedTensor
@@ -22,7 +24,7 @@ from fp4kit.ops import dispatch
 from fp4kit.ops.announcements import announced
 from fp4kit.ops.call_keys import MAX_CALLS, packed_key, remember, scale_key, tensor_key
 from fp4kit.ops.linear import overlap
-from fp4kit.ops.linear.checks import check_linear
+from fp4kit.ops.linear.checks import check_linear, result_shape
 from fp4kit.ops.raw_memory import check_memory
 
 _Operand = torch.Tensor | PackedTensor
@@ -42,6 +44,7 @@ def linear(
     out_dtype: torch.dtype | None,
     out: torch.Tensor | None,
     backend: str | None,
+    gate: Gate | None,
 ) -> torch.Tensor:
     try:
         key = (
@@ -53,17 +56,18 @@ def linear(
             out_dtype,
             None if out is None else tensor_key(out),
             backend,
+            gate,
         )
         call = _calls.get(key)
     except (AttributeError, TypeError, RuntimeError):
         # Only an argument of the wrong kind has no key, and the checks can say which.
-        check_linear(x, weight, bias, activations, input_scale, out_dtype, out, backend)
+        check_linear(x, weight, bias, activations, input_scale, out_dtype, out, backend, gate)
         check_memory(x=x, weight=weight, bias=bias, input_scale=input_scale, out=out)
         raise
     if call is None:
-        dtype = check_linear(x, weight, bias, activations, input_scale, out_dtype, out, backend)
+        dtype = check_linear(x, weight, bias, activations, input_scale, out_dtype, out, backend, gate)
         check_memory(x=x, weight=weight, bias=bias, input_scale=input_scale, out=out)
-        call = _bind(x, weight, bias, activations, input_scale, dtype, out, backend)
+        call = _bind(x, weight, bias, activations, input_scale, dtype, out, backend, gate)
         remember(_calls, key, call, MAX_CALLS)
     allocate, run = call
     if out is None:
@@ -81,6 +85,7 @@ def _bind(
     dtype: torch.dtype,
     out: torch.Tensor | None,
     backend: str | None,
+    gate: Gate | None,
 ) -> _Call:
     if out is not None and overlap.overlaps_itself(out):
         raise ValueError(
@@ -89,56 +94,58 @@ def _bind(
     dispatch.choose(weight.device, backend)  # A named back end that cannot run is refused even for an empty product.
     if isinstance(x, PackedTensor):
         activations = None
-    shape = (*x.shape[:-1], weight.shape[-2])
+    shape = result_shape(x, weight, gate)
     fresh = torch.empty(shape, dtype=dtype, device="meta")
     allocate = allocator(shape, dtype, weight.device)
 
     run: _Run
     if fresh.numel() == 0 or weight.shape[-1] == 0:
-        run = _empty_sum
+        run = functools.partial(_empty_sum, gate)
     elif input_scale is not None and not isinstance(input_scale, torch.Tensor):
-        run = functools.partial(_with_number_scale, backend)
+        run = functools.partial(_with_number_scale, backend, gate)
     else:
         try:
-            run = _bind_backend(backend, x, weight, bias, activations, input_scale, fresh if out is None else out)
+            problem = describe_linear(x, weight, bias, activations, input_scale, fresh if out is None else out, gate)
+            run = bind_problem(problem, backend)
         except NeedsCopyError:
-            run = functools.partial(_with_copies, activations, backend)
+            run = functools.partial(_with_copies, activations, backend, gate)
     if out is not None:
         spans = [overlap.span(tensor) for _, tensor in _memory_read(x, weight, bias, input_scale)]
         run = functools.partial(_into_callers_out, run, spans, overlap.span(out))
     return allocate, run
 
 
-def _bind_backend(
-    backend: str | None,
-    x: _Operand,
-    weight: PackedTensor,
-    bias: torch.Tensor | None,
-    activations: str | None,
-    input_scale: torch.Tensor | None,
-    out: torch.Tensor,
-) -> _Run:
-    problem = describe_linear(x, weight, bias, activations, input_scale, out)
+def bind_problem(problem: LinearProblem, backend: str | None) -> BoundLinear:
     chosen = dispatch.choose_for_linear(problem, backend)
     return announced(chosen, problem, chosen.bind_linear(problem))
 
 
-def _empty_sum(x: _Operand, weight: PackedTensor, bias: torch.Tensor | None, scale: object, out: torch.Tensor) -> None:
+def _empty_sum(
+    gate: Gate | None, x: _Operand, weight: PackedTensor, bias: torch.Tensor | None, scale: object, out: torch.Tensor
+) -> None:
     if bias is None:
-        out.zero_()
-    else:
-        out.copy_(bias.unsqueeze(1) if bias.ndim == 2 else bias)
+        out.zero_()  # Every gate makes zero of zeros.
+    elif out.numel():
+        results = bias if gate is None else gated(gate, bias.float())
+        out.copy_(results.unsqueeze(1) if bias.ndim == 2 else results)
 
 
 def _with_number_scale(
-    backend: str | None, x: _Operand, weight: PackedTensor, bias: torch.Tensor | None, scale: float, out: torch.Tensor
+    backend: str | None,
+    gate: Gate | None,
+    x: _Operand,
+    weight: PackedTensor,
+    bias: torch.Tensor | None,
+    scale: float,
+    out: torch.Tensor,
 ) -> None:
-    linear(x, weight, bias, "nvfp4", row_scale("input_scale", scale, x.shape, out.device), None, out, backend)
+    linear(x, weight, bias, "nvfp4", row_scale("input_scale", scale, x.shape, out.device), None, out, backend, gate)
 
 
 def _with_copies(
     activations: str | None,
     backend: str | None,
+    gate: Gate | None,
     x: _Operand,
     weight: PackedTensor,
     bias: torch.Tensor | None,
@@ -162,7 +169,7 @@ def _with_copies(
         source = merged(x)
     input_scale = None if input_scale is None else merged(input_scale)
     target = merged(out)
-    linear(source, weight, bias, activations, input_scale, None, target, backend)
+    linear(source, weight, bias, activations, input_scale, None, target, backend, gate)
     if target.data_ptr() != out.data_ptr():
         out.copy_(target.view(out.shape))
 

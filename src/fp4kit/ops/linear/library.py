@@ -27,7 +27,7 @@ def _linear(
     backend: str | None,
 ) -> Tensor:
     operands = unflatten(x, x_kind), packed(weight, weight_kind), bias
-    return eager.linear(*operands, activations, input_scale, dtype, None, backend)
+    return eager.linear(*operands, activations, input_scale, dtype, None, backend, None)
 
 
 @_linear.register_fake
@@ -50,15 +50,20 @@ def linear(
 
 
 @torch.library.custom_op("fp4kit::linear_input_gradient", mutates_args=())
-def _input_gradient(gradient: Tensor, weight: list[Tensor], kind: str, dtype: torch.dtype) -> Tensor:
+def input_gradient(gradient: Tensor, weight: list[Tensor], kind: str, dtype: torch.dtype) -> Tensor:
     operand = packed(weight, kind)
     check_memory(weight=operand)  # Its storage may have been freed since the forward pass.
     return reference.input_gradient(gradient, operand, dtype)
 
 
-@_input_gradient.register_fake
+@input_gradient.register_fake
 def _input_gradient_fake(gradient: Tensor, weight: list[Tensor], kind: str, dtype: torch.dtype) -> Tensor:
     return gradient.new_empty((*gradient.shape[:-1], packed(weight, kind).shape[-1]), dtype=dtype)
+
+
+def bias_gradient(gradient: Tensor, ndim: int, dtype: torch.dtype) -> Tensor:
+    rows = gradient if ndim == 2 else gradient.unsqueeze(0).flatten(0, -2)
+    return rows.sum(-2, dtype=torch.float32).to(dtype)
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -74,11 +79,9 @@ def _linear_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     weight = list(ctx.saved_tensors)
     of_x, of_bias = [None] * ctx.x_parts, None
     if ctx.x_dtype is not None:
-        of_x[0] = _input_gradient(gradient, weight, ctx.kind, ctx.x_dtype)
+        of_x[0] = input_gradient(gradient, weight, ctx.kind, ctx.x_dtype)
     if ctx.bias is not None:
-        ndim, dtype = ctx.bias
-        rows = gradient if ndim == 2 else gradient.unsqueeze(0).flatten(0, -2)
-        of_bias = rows.sum(-2, dtype=torch.float32).to(dtype)
+        of_bias = bias_gradient(gradient, *ctx.bias)
     return of_x, None, [None] * len(weight), None, of_bias, None, None, None, None
 
 
@@ -95,4 +98,4 @@ def _input_gradient_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 
 _linear.register_autograd(_linear_backward, setup_context=_save_linear)
-_input_gradient.register_autograd(_input_gradient_backward, setup_context=_save_input_gradient)
+input_gradient.register_autograd(_input_gradient_backward, setup_context=_save_input_gradient)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 
@@ -25,6 +27,18 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
             return tensor.numel() > 0
         reach += stride * (size - 1)
     return False
+
+
+def are_apart(tensors: Sequence[torch.Tensor], spans: Sequence[int], written: int) -> bool:
+    """Whether the span of each of the first `written` tensors meets no other's."""
+    end_of_any = end_of_written = 0
+    for start, i in sorted((tensor.data_ptr(), i) for i, tensor in enumerate(tensors)):
+        if start < (end_of_any if i < written else end_of_written):
+            return False
+        end_of_any = max(end_of_any, start + spans[i])
+        if i < written:
+            end_of_written = end_of_any
+    return True
 
 
 def _span_within(tensor: torch.Tensor, period: int) -> int:

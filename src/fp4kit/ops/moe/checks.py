@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from fp4kit.backends.gates import Gate, GeGLU, SquaredReLU, SwiGLU
+from fp4kit.backends.gates import Gate, check_gate
 from fp4kit.backends.interface import MoEOperands
 from fp4kit.formats.checks import FLOAT_DTYPES, check_choice, check_device, check_row_scale, check_shape, check_tensor
 from fp4kit.formats.packed import PackedTensor
@@ -77,8 +77,7 @@ def _check_projection(
 
 def check_moe(operands: MoEOperands, gate: Gate, activations: str | None, backend: str | None) -> None:
     """The input scales may still be numbers."""
-    if not isinstance(gate, (SwiGLU, GeGLU, SquaredReLU)):
-        raise TypeError(f"gate is a {type(gate).__name__}; expected an fp4kit.SwiGLU, GeGLU or SquaredReLU")
+    check_gate(gate)
     _check_experts(operands.gate_up, operands.down, gate)
     _check_tokens(operands)
     if activations is not None:

@@ -11,16 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4kit.backends.gates import Gate, GeGLU, SquaredReLU, SwiGLU
+from fp4kit.backends.gates import Gate
 from fp4kit.backends.interface import MoEOperands
 from fp4kit.ops.moe import eager
 from fp4kit.ops.moe.gradients import blank_gradients, moe_gradients
-from fp4kit.ops.parts import flatten, unflatten
+from fp4kit.ops.parts import flatten, flatten_gate, unflatten, unflatten_gate
 from fp4kit.ops.raw_memory import check_memory, check_traceable
 
 _DIFFERENTIABLE = ("x", "expert_weights", "gate_up_bias", "down_bias")  # In the order of their gradients.
-_NO_LIMIT = 0.0
-_SQUARED_RELU, _GELU_TANH, _GELU_ERF = 0.0, 1.0, 2.0
 
 
 def _flatten_operands(operands: MoEOperands) -> tuple[list[Tensor], list[int], str]:
@@ -39,23 +37,6 @@ def _operands(tensors: Sequence[Tensor], counts: Sequence[int], kinds: str) -> M
     return MoEOperands(*operands)
 
 
-def _flatten_gate(gate: Gate) -> list[float]:
-    """A `SwiGLU` is its four fields, and any other gate one code. Exported programs hold these for good."""
-    if isinstance(gate, SquaredReLU):
-        return [_SQUARED_RELU]
-    if isinstance(gate, GeGLU):
-        return [_GELU_TANH if gate.approximate == "tanh" else _GELU_ERF]
-    return [gate.alpha, _NO_LIMIT if gate.limit is None else gate.limit, gate.up_offset, float(gate.interleaved)]
-
-
-def _gate(numbers: Sequence[float]) -> Gate:
-    if len(numbers) == 1:
-        gates: dict[float, Gate] = {_SQUARED_RELU: SquaredReLU(), _GELU_TANH: GeGLU("tanh"), _GELU_ERF: GeGLU("none")}
-        return gates[numbers[0]]
-    alpha, limit, up_offset, interleaved = numbers
-    return SwiGLU(alpha, None if limit == _NO_LIMIT else limit, up_offset, bool(interleaved))
-
-
 @torch.library.custom_op("fp4kit::moe", mutates_args=())
 def _moe(
     tensors: list[Tensor],
@@ -65,7 +46,7 @@ def _moe(
     activations: str | None,
     backend: str | None,
 ) -> Tensor:
-    return eager.moe(_operands(tensors, counts, kinds), _gate(gate), activations, backend)
+    return eager.moe(_operands(tensors, counts, kinds), unflatten_gate(gate), activations, backend)
 
 
 @_moe.register_fake
@@ -74,7 +55,7 @@ def _moe_fake(tensors: list[Tensor], *rest: Any) -> Tensor:
 
 
 def moe(operands: MoEOperands, gate: Gate, activations: str | None, backend: str | None) -> Tensor:
-    result: Tensor = _moe(*_flatten_operands(operands), _flatten_gate(gate), activations, backend)
+    result: Tensor = _moe(*_flatten_operands(operands), flatten_gate(gate), activations, backend)
     return result
 
 
@@ -84,7 +65,7 @@ def _gradients(
 ) -> list[Tensor]:
     operands = _operands(tensors, counts, kinds)
     check_memory(**operands._asdict())  # A storage may have been freed since the forward pass.
-    return moe_gradients(gradient, operands, _gate(gate), activations)
+    return moe_gradients(gradient, operands, unflatten_gate(gate), activations)
 
 
 @_gradients.register_fake

@@ -71,5 +71,5 @@ def checked_linear(x, weight, bias=None, *, activations=None, input_scale=None, 
     for part, copy in zip(inputs, before, strict=True):
         assert_same_bits(part, copy)
     assert result.device == weight.device
-    assert_contract(result, true_linear(x, weight, bias, **rounding), activations)
+    assert_contract(result, true_linear(x, weight, bias, gate=options.get("gate"), **rounding), activations)
     return result

@@ -91,7 +91,9 @@ def rounded(x, activations=None, input_scale=None):
     return torch.where(maximum.isfinite(), blocks, math.nan).flatten(-2)
 
 
-def true_linear(x, weight, bias=None, *, activations=None, input_scale=None):
+def true_linear(x, weight, bias=None, *, activations=None, input_scale=None, gate=None):
+    if gate is not None:
+        return true_gate(true_linear(x, weight, bias, activations=activations, input_scale=input_scale), gate)
     values, n = rounded(x, activations, input_scale), weight.shape[-2]
     step = max(1, (1 << 23) // max(1, weight.shape.numel() // max(1, n)))
     pieces = [values @ decoded(weight[..., start : start + step, :]).mT for start in range(0, max(1, n), step)]

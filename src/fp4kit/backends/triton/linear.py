@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import torch
 
-from fp4kit.backends.gate_pass import bind_gate_pass
 from fp4kit.backends.interface import BoundLinear, LinearProblem
 from fp4kit.backends.triton import targets
 from fp4kit.backends.triton.launcher import Launcher
@@ -14,8 +13,6 @@ from fp4kit.formats.packed import PackedTensor
 
 
 def bind_linear(problem: LinearProblem) -> BoundLinear:
-    if problem.gate:
-        return bind_gate_pass(problem, bind_linear)
     target = targets.target_of(problem.device)
     launch = Launcher(linear_program(problem, choose_plan(problem, target), target), problem.device)
 
@@ -32,6 +29,8 @@ def bind_linear(problem: LinearProblem) -> BoundLinear:
             tensors |= {"x": x._codes, "x_scales": x._scales, "token_scale": x._tensor_scale}
         else:
             tensors |= {"x": x, "token_scale": input_scale}
+        if up is not None:
+            tensors |= {"up_codes": up._codes, "up_scales": up._scales}
         launch(tensors | {"bias": bias, "out": out})
 
     return run

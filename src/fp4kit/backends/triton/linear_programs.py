@@ -9,6 +9,7 @@ import torch
 from fp4kit.backends.interface import LinearProblem, Packed
 from fp4kit.backends.triton import views
 from fp4kit.backends.triton.conversions import Floats, fp8_program, quantize_program, row_amax_program, row_scales
+from fp4kit.backends.triton.kernels.gated_gemm import gated_gemm, gated_reduce_split_k
 from fp4kit.backends.triton.kernels.gemm import gemm, reduce_split_k
 from fp4kit.backends.triton.launch import Buffer, Kernel, Launch, Pointer, Program, constants
 from fp4kit.backends.triton.plans import Plan
@@ -36,6 +37,10 @@ class Loop:
     @property
     def within_rows(self) -> Loop:
         return replace(self, x=self.x.within_rows, weight=self.weight.within_rows, ragged_m=False, ragged_n=False)
+
+    @property
+    def within_weight_rows(self) -> Loop:
+        return replace(self, weight=self.weight.within_rows, ragged_n=False)
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ def output_of(problem: LinearProblem, token_scale: Floats | None) -> tuple[views
         bias = Floats(Pointer("bias", problem.bias.dtype), per_weight_row, (batch, column, 0))
     out = Floats(
         Pointer("out", problem.out.dtype, problem.out.aligned),
-        (problem.batch, problem.m, problem.n),
+        (problem.batch, problem.m, problem.columns),
         problem.out.strides,
     )
     applied = (token_scale, weight_scale, bias)
@@ -102,7 +107,7 @@ def loop_of(
 ) -> tuple[Loop, tuple[Pointer | None, ...]]:
     loop = Loop(
         x=x.operand,
-        weight=views.operand(problem.weight, problem.n, problem.k),
+        weight=views.operand(problem.weight, problem.stored_rows, problem.k),
         plan=plan,
         k_tiles=plan.k_tiles(problem.k),
         ragged_m=problem.m % plan.tile_m != 0,
@@ -124,8 +129,12 @@ def _gemm_launch(
     output_pointers: tuple[Pointer | None, ...],
 ) -> Launch:
     loop, pointers = loop_of(problem, plan, target, x)
-    values = constants(loop=loop, output=output)
-    kernel = Kernel(gemm, (*pointers, *output_pointers), values, plan.warps, plan.stages, plan.mfma_size)
+    function, values = gemm, constants(loop=loop, output=output)
+    if problem.gate:
+        function, values = gated_gemm, values + constants(gate=problem.gate)
+        for name in ("up_codes", "up_scales"):
+            pointers += (Pointer(name, torch.uint8, problem.weight.aligned) if problem.separate_up else None,)
+    kernel = Kernel(function, (*pointers, *output_pointers), values, plan.warps, plan.stages, plan.mfma_size)
     return Launch(kernel, plan.workgroups(problem), problem.m)
 
 
@@ -139,6 +148,9 @@ def linear_program(problem: LinearProblem, plan: Plan, target: Target) -> Progra
     view = views.contiguous(problem.n)
     multiply = _gemm_launch(problem, plan, target, x, views.Output(view), (partial.pointer, None, None, None))
     values = constants(partials=view, output=output, split_k=plan.split_k, columns=_SUMMED_COLUMNS)
+    function = reduce_split_k
+    if problem.gate:
+        function, values = gated_reduce_split_k, values + constants(gate=problem.gate)
     workgroups = problem.batch * problem.m * ceil_div(problem.n, _SUMMED_COLUMNS)
-    finish = Launch(Kernel(reduce_split_k, (partial.pointer, *pointers), values), workgroups, problem.m)
+    finish = Launch(Kernel(function, (partial.pointer, *pointers), values), workgroups, problem.m)
     return x.prepass + Program((multiply, finish), (partial,))

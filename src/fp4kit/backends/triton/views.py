@@ -62,6 +62,10 @@ class Output:
         applied = (self.token_scale, self.weight_scale, self.bias)
         return Output(self.out.within_rows, *(view and view.within_rows for view in applied))
 
+    @property
+    def within_weight_rows(self) -> Output:
+        return replace(self.within_rows, out=self.out, token_scale=self.token_scale)
+
 
 def strided(strides: Strides, rows: int, width: int) -> View:
     batch, row, column = strides

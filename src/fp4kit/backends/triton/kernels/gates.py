@@ -1,4 +1,4 @@
-"""The gates between an expert's two GEMMs, in float32. backends/gates.py defines them. Each passes a NaN on."""
+"""The gates of `linear` and `moe`, in float32. backends/gates.py defines them. Each passes a NaN on."""
 
 import triton
 import triton.language as tl
@@ -40,6 +40,15 @@ def gated(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def squared_relu(up: tl.tensor) -> tl.tensor:
     return tl.where(up < 0, 0.0, up * up)
+
+
+@triton.jit
+def stored_rows(first: tl.tensor, ROWS: tl.constexpr, N: tl.constexpr, GATE: tl.constexpr) -> tl.tensor:
+    """Where the weight stores a tile's rows, with gate and up rows in turn. Rows past the end repeat the last."""
+    row = tl.minimum(first + tl.arange(0, ROWS), N - 1)
+    if GATE is not None and GATE._has_halves:
+        row = row // 2 + row % 2 * (N // 2)
+    return row
 
 
 @triton.jit

@@ -85,6 +85,20 @@ def _epilogue(
 
 
 @triton.jit
+def locate_work(m: tl.tensor, N: tl.constexpr, LOOP: tl.constexpr) -> tl.tuple:
+    """This workgroup's matrix of the operands and of `out`, and its first token, weight row and tile of K."""
+    TILE_M: tl.constexpr = LOOP.plan.tile_m
+    TILE_N: tl.constexpr = LOOP.plan.tile_n
+    SPLIT_K: tl.constexpr = LOOP.plan.split_k
+    N_TILES: tl.constexpr = (N + TILE_N - 1) // TILE_N
+
+    m_tiles = tl.cdiv(m, TILE_M)
+    first_m, strip = tl.program_id(0) % m_tiles * TILE_M, tl.program_id(0) // m_tiles
+    first_n, out_matrix = strip % N_TILES * TILE_N, strip // N_TILES
+    return out_matrix // SPLIT_K, out_matrix, first_m, first_n, out_matrix % SPLIT_K * LOOP.k_tiles
+
+
+@triton.jit
 def gemm(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -103,18 +117,24 @@ def gemm(
     Tiles of tokens vary fastest across the grid, so workgroups that run together share a weight tile in the cache.
     With split-K, `out` is float32 `[batch * split_k, m, n]`, for `reduce_split_k` to finish.
     """
-    TILE_M: tl.constexpr = LOOP.plan.tile_m
-    TILE_N: tl.constexpr = LOOP.plan.tile_n
-    SPLIT_K: tl.constexpr = LOOP.plan.split_k
     N: tl.constexpr = OUTPUT.out.width
-    N_TILES: tl.constexpr = (N + TILE_N - 1) // TILE_N
-
-    m_tiles = tl.cdiv(m, TILE_M)
-    first_m, strip = tl.program_id(0) % m_tiles * TILE_M, tl.program_id(0) // m_tiles
-    first_n, out_matrix = strip % N_TILES * TILE_N, strip // N_TILES
-    matrix, first_k_tile = out_matrix // SPLIT_K, out_matrix % SPLIT_K * LOOP.k_tiles
+    matrix, out_matrix, first_m, first_n, first_k_tile = locate_work(m, N, LOOP)
     acc = accumulate((x, x_scales), (codes, scales), (matrix, first_m, m), (matrix, first_n, N), first_k_tile, LOOP)
     _epilogue(acc, (out, token_scale, weight_scale, bias), OUTPUT, (out_matrix, first_m, m), first_n, LOOP.ragged_m)
+
+
+@triton.jit
+def sum_partials(
+    partials: tl.tensor, m: tl.tensor, PARTIALS: tl.constexpr, SPLIT_K: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """This workgroup's accumulators, their place and their first column."""
+    N: tl.constexpr = PARTIALS.width
+    place, across = locate_tile(tl.program_id(0), m, N, 1, COLUMNS)
+    acc = tl.zeros((1, COLUMNS), tl.float32)
+    for part in tl.static_range(SPLIT_K):
+        source = (place[0] * SPLIT_K + part, place[1], m)
+        acc += load_tile(partials, PARTIALS, source, across * COLUMNS, 1, COLUMNS, False, N % COLUMNS != 0)
+    return acc, place, across * COLUMNS
 
 
 @triton.jit
@@ -131,10 +151,5 @@ def reduce_split_k(
     COLUMNS: tl.constexpr,
 ) -> None:
     """A workgroup adds the `SPLIT_K` partial accumulators of `COLUMNS` results of one token, in a fixed order."""
-    N: tl.constexpr = OUTPUT.out.width
-    place, across = locate_tile(tl.program_id(0), m, N, 1, COLUMNS)
-    acc = tl.zeros((1, COLUMNS), tl.float32)
-    for part in tl.static_range(SPLIT_K):
-        source = (place[0] * SPLIT_K + part, place[1], m)
-        acc += load_tile(partials, PARTIALS, source, across * COLUMNS, 1, COLUMNS, False, N % COLUMNS != 0)
-    _epilogue(acc, (out, token_scale, weight_scale, bias), OUTPUT, place, across * COLUMNS, False)
+    acc, place, first_n = sum_partials(partials, m, PARTIALS, SPLIT_K, COLUMNS)
+    _epilogue(acc, (out, token_scale, weight_scale, bias), OUTPUT, place, first_n, False)

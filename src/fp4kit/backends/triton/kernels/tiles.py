@@ -40,6 +40,24 @@ def tile_addresses(
 
 
 @triton.jit
+def row_starts(base: tl.tensor, VIEW: tl.constexpr, rows: tl.tuple) -> tl.tensor:
+    """A column of pointers. `rows` is (matrix or column of matrices, indices of the rows, rows in a matrix)."""
+    matrix, indices, count = rows
+    zero = tl.zeros((), tl.int32)
+    if VIEW is None:
+        starts = zero  # A Triton function cannot return None, and this value is never read.
+    else:
+        starts = tile_addresses(base, VIEW, (matrix, zero, count), zero, indices.to(tl.int64), tl.arange(0, 1))
+    return starts
+
+
+@triton.jit
+def operand_starts(values: tl.tensor, scales: tl.tensor, OPERAND: tl.constexpr, rows: tl.tuple) -> tl.tuple:
+    of_values = row_starts(values, tl.constexpr(OPERAND.values), rows)
+    return of_values, row_starts(scales, tl.constexpr(OPERAND.scales), rows)
+
+
+@triton.jit
 def load_tile(
     base: tl.tensor,
     VIEW: tl.constexpr,

@@ -80,6 +80,14 @@ def test_compile_writes_assembly_and_reports_on_it(run, tmp_path):
     product, reduction = sorted((tmp_path / "new/folder").iterdir())
     assert reduction.name == "gfx950-mxfp4-mxfp4-16x2112x7168-reduce_split_k.s"
     assert "v_mfma_scale_f32_16x16x128" in product.read_text()
+    assert all(word in out for word in ("grid", "barriers", "LDS"))
+
+
+def test_compile_reports_the_grid_the_barriers_and_the_lds(run):
+    _, out, _ = run("compile --arch gfx950 --shape 4,2880,512 --out . --json")
+    (kernel,) = json.loads(out)["kernels"]
+    assert kernel["file"] == "gfx950-mxfp4-mxfp4-4x2880x512-gemm.s"
+    assert [kernel[key] for key in ("grid", "threads", "barriers", "shared_bytes")] == [180, 256, 1, 4 * 16 * 16 * 4]
 
 
 @pytest.mark.parametrize(
@@ -94,6 +102,7 @@ def test_compile_writes_ptx(run, tmp_path, options, backend, instruction):
     product = json.loads(out)["kernels"][-1]
     assert (status, product["backend"], product["spill_bytes"]) == (0, backend, 0)
     assert instruction in product["matrix_instruction"]
+    assert min(product["grid"], product["threads"], product["barriers"]) > 0
     assert product["matrix_instruction"] in (tmp_path / product["file"]).read_text()
 
 
@@ -166,7 +175,7 @@ def test_the_gfx950_entries_pass_in_the_emulator(exported, monkeypatch, tmp_path
     emulation = Emulation(monkeypatch, entry._run.__module__.partition(".")[0])
     emulation.make_default()
     assert_passes(task, entry.custom_kernel(data), expected)
-    assert emulation.kernels == ["gemm"]
+    assert emulation.kernels == ["gfx950_gemm" if task == "mxfp4-mm" else "gemm"]
     assert any("mfma_scale" in opcode for opcode in emulation.opcodes) == (task == "mxfp4-mm")
 
 

@@ -16,6 +16,13 @@ def _build(kernel):
     return gfx950.parse(compiled.asm["amdgcn"]), compiled.metadata.shared
 
 
+def trace(launch, workgroup=0):
+    """The instructions that each wave of one of a launch's workgroups executes. No operand need exist."""
+    binary, shared_bytes = _build(launch.kernel)
+    arguments = [*(0 for pointer in launch.kernel.pointers if pointer), launch.rows]
+    return gfx950.trace(binary, arguments, workgroup, launch.kernel.warps, shared_bytes)
+
+
 class Emulation:
     """Stands in for the GPU of `package` until `monkeypatch` is undone, and keeps the launches that it has run."""
 

@@ -42,7 +42,7 @@ def assert_native(build, arch):
 def test_the_mxfp4_task_is_native_and_does_not_spill(arch, shape):
     found = checked_builds(mm_problem(*shape), arch)
     assert_native(found["gemm"], arch)
-    assert ("v_cvt_scalef32_pk_fp4_f32" in found.get("quantize", found["gemm"]).text) == (arch == "gfx950")
+    assert ("v_cvt_scalef32_pk_fp4_bf16" in found["gemm"].text) == (arch == "gfx950")
 
 
 @native_chips

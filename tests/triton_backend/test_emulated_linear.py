@@ -124,15 +124,18 @@ def test_each_activation_mode_and_dtype_keeps_nan_to_its_own_outputs(emulation, 
     assert result.isnan().sum() == rows * 20 + 5 - rows
 
 
-def test_the_hardware_conversion_rounds_ties_and_extreme_blocks_as_the_recipe_does(emulation):
+@pytest.mark.parametrize(
+    ("dtype", "conversion"), [(torch.float32, CONVERSION), (torch.bfloat16, "v_cvt_scalef32_pk_fp4_bf16")]
+)
+def test_the_hardware_conversion_rounds_ties_and_extreme_blocks_as_the_recipe_does(emulation, dtype, conversion):
     steps = torch.tensor(E2M1)
     ties = (steps[1:] + steps[:-1]) / 2
     block = torch.cat((ties, -ties, steps, -steps, torch.tensor([6.5, -6.9])))
-    x = (block * 2.0 ** torch.tensor([[-120], [-1], [0], [60], [124]])).bfloat16()
+    x = (block * 2.0 ** torch.tensor([[-120], [-1], [0], [60], [124]])).to(dtype)
     identity = fp4kit.quantize(torch.eye(32), "mxfp4")
     result = fp4kit.linear(x, identity, activations="mxfp4", backend="triton")
     assert torch.equal(result.double(), rounded(x, "mxfp4"))
-    assert CONVERSION in emulation.opcodes
+    assert conversion in emulation.opcodes
 
 
 def test_a_given_input_scale_saves_a_launch(emulation):
@@ -172,7 +175,7 @@ def test_the_mxfp4_task(emulation, m, n, k):
     emulation.make_default()
     result = fp4kit.tasks.mxfp4_mm(data)
     assert_contract(result, truth)
-    assert emulation.kernels == ["gemm"] + ["reduce_split_k"] * (k == 7168)
+    assert emulation.kernels == ["gfx950_gemm"] + ["gfx950_reduce"] * (k == 7168)
     assert_same_bits(fp4kit.tasks.mxfp4_mm(data), result)
 
 

@@ -1,5 +1,6 @@
 """Plans, and which back end gets a GEMM. No kernel is built here."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -21,8 +22,14 @@ from support.makers import ACTIVATIONS
 GFX950 = TARGETS["gfx950"]
 
 
+def general_problem(m, n, k, format=MXFP4, activations="mxfp4"):
+    """With float16 activations, which gfx950's kernel for few tokens leaves to the general one."""
+    problem = mm_problem(m, n, k, format, activations)
+    return replace(problem, x=replace(problem.x, dtype=torch.float16))
+
+
 def plan_for(m, n, k, target=GFX950):
-    return choose_plan(mm_problem(m, n, k), target)
+    return choose_plan(general_problem(m, n, k), target)
 
 
 @given(
@@ -32,7 +39,7 @@ def plan_for(m, n, k, target=GFX950):
     st.sampled_from(ACTIVATIONS),
 )
 def test_every_problem_has_a_plan_that_covers_k(target, sizes, format, activations):
-    problem = mm_problem(*sizes[:2], 32 * sizes[2], format, activations)
+    problem = general_problem(*sizes[:2], 32 * sizes[2], format, activations)
     plan = choose_plan(problem, target)
     share = plan.k_tiles(problem.k) * plan.tile_k
     assert (plan.split_k - 1) * share < problem.k <= plan.split_k * share
@@ -45,7 +52,7 @@ def test_few_tokens_take_one_launch_of_the_small_instruction():
 
 
 def test_long_k_is_split_to_fill_one_wave():
-    problem = mm_problem(16, 2112, 7168)
+    problem = general_problem(16, 2112, 7168)
     plan = choose_plan(problem, GFX950)
     assert plan.split_k > 1
     assert GFX950.units / 2 < plan.workgroups(problem) <= GFX950.units
@@ -56,8 +63,7 @@ def test_a_chip_that_is_already_full_gets_no_split():
 
 
 def test_a_wide_tile_is_taken_when_it_saves_a_wave():
-    assert plan_for(256, 4096, 512).tile_n == 128
-    assert plan_for(256, 8192, 256).tile_n == 256
+    assert [plan_for(16, 2048, 256).tile_n, plan_for(256, 4096, 512).tile_n] == [64, 128]
 
 
 def test_many_tokens_are_quantized_once_for_the_large_instruction():
@@ -72,13 +78,14 @@ def test_blackwell_swaps_the_operands_for_few_tokens(arch):
 
 @pytest.mark.parametrize(("m", "k", "ragged"), [(16, 512, False), (15, 576, True)])
 def test_only_ragged_shapes_get_bounds_checks(m, k, ragged):
-    problem = mm_problem(m, 2880, k)
+    problem = general_problem(m, 2880, k)
     constants = dict(linear_program(problem, choose_plan(problem, GFX950), GFX950).launches[0].kernel.constants)
     assert constants["LOOP"].ragged_m == constants["LOOP"].ragged_k == ragged
 
 
-def test_one_binary_serves_neighbouring_token_counts():
-    problems = [mm_problem(m, 2112, 7168) for m in range(1, 16)]
+@pytest.mark.parametrize("problem_of", [mm_problem, general_problem])
+def test_one_binary_serves_neighbouring_token_counts(problem_of):
+    problems = [problem_of(m, 2112, 7168) for m in range(1, 16)]
     programs = [linear_program(problem, choose_plan(problem, GFX950), GFX950) for problem in problems]
     assert len({launch.kernel for program in programs for launch in program.launches}) == 2
 
@@ -105,7 +112,7 @@ def test_on_nvidia_only_blackwell_s_fp4_gemms_default_to_triton(monkeypatch, cap
 
 def test_the_description_is_the_plan_that_will_run(monkeypatch):
     monkeypatch.setattr(targets, "target_of", lambda device: GFX950)
-    assert describe_plan(mm_problem(16, 2112, 7168)) == f"gfx950: GEMM {plan_for(16, 2112, 7168).summary()}"
+    assert describe_plan(general_problem(16, 2112, 7168)) == f"gfx950: GEMM {plan_for(16, 2112, 7168).summary()}"
     assert describe_plan(Layer(layout="plain").problem(3)).startswith(
         "gfx950: grouped GEMMs, gate_up portable 16x64x128"
     )

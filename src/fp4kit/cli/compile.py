@@ -19,6 +19,17 @@ from fp4kit.tasks import mm
 from fp4kit.tasks.catalog import TASKS
 
 _LARGEST_SIZE = 2**31 - 1
+_FACTS = (
+    "backend",
+    "plan",
+    "grid",
+    "threads",
+    "registers",
+    "spill_bytes",
+    "shared_bytes",
+    "barriers",
+    "matrix_instruction",
+)
 
 
 class ActivationsChoice(enum.Enum):
@@ -72,10 +83,11 @@ def _writing(path: Path) -> Iterator[None]:
         raise typer.BadParameter(f"cannot write '{path}': {error.strerror}", param_hint="--out") from error
 
 
-def _table(rows: list[dict[str, object]]) -> Table:
+def _table(rows: list[dict[str, object]], *, is_amd: bool) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name, value in rows[0].items():
-        table.add_column(name.replace("_", " "), justify="right" if isinstance(value, int) else "left")
+        heading = name.replace("_", " ") + (" (LDS)" if is_amd and name == "shared_bytes" else "")
+        table.add_column(heading, justify="right" if isinstance(value, int) else "left")
     for row in rows:
         table.add_row(*("-" if value is None else str(value) for value in row.values()))
     return table
@@ -110,9 +122,8 @@ def compile_kernels(
                 path = out / f"{arch}-{name}-{build.kernel}.{'s' if target.is_amd else 'ptx'}"
                 with _writing(path):
                     path.write_text(build.text, encoding="utf-8")
-                facts = ("backend", "plan", "registers", "spill_bytes", "shared_bytes", "matrix_instruction")
-                rows.append({"file": path.name} | {fact: getattr(build, fact) for fact in facts})
+                rows.append({"file": path.name} | {fact: getattr(build, fact) for fact in _FACTS})
     if json:
         print_json({"arch": arch, "kernels": rows})
     else:
-        print_table(_table(rows))
+        print_table(_table(rows, is_amd=target.is_amd))

@@ -18,9 +18,16 @@ from fp4kit.backends.triton.targets import Target
 from fp4kit.ops.dispatch import triton_takes_over
 
 _MATRIX_INSTRUCTION = re.compile(r"\b(?:v_mfma_|tcgen05\.mma\.|wgmma\.mma_async\.|mma\.sync\.)[\w.:]+")
+_BARRIER = re.compile(r"\b(?:s_barrier|(?:bar|barrier)(?:\.cta)?\.(?:sync|red)|barrier\.cluster\.wait)\b")
 _REGISTER_BYTES = 4
 # Scripts read the file names and plans that `fp4kit compile` reports, so both keep the words of the first release.
-_REPORTED_KERNELS = {"sm80_gemm": "skinny", "sm90_gemm": "gemm", "convert_x": "stage"}
+_REPORTED_KERNELS = {
+    "sm80_gemm": "skinny",
+    "sm90_gemm": "gemm",
+    "convert_x": "stage",
+    "gfx950_gemm": "gemm",
+    "gfx950_reduce": "reduce_split_k",
+}
 _REPORTED_PLANS = {
     "gemv": "lanes {0.lanes}, teams {0.row_groups}, team_rows {0.group_rows}",
     "sm80_gemm": "tiles {0.mmas_n}, groups {0.mmas_m}, warps {0.warps}, split {0.split_k}, depth {0.depth}, "
@@ -37,8 +44,15 @@ class Build:
     plan: str
     registers: int  # Of each thread.
     spill_bytes: int  # Likewise.
-    shared_bytes: int
+    shared_bytes: int  # LDS, on AMD.
     text: str  # AMD assembly, or PTX.
+    grid: int  # Workgroups, or CTAs.
+    threads: int  # Of each.
+
+    @property
+    def barriers(self) -> int:
+        """Those in the text, so one in a loop counts once."""
+        return len(_BARRIER.findall(self.text))
 
     @property
     def matrix_instruction(self) -> str | None:
@@ -72,7 +86,9 @@ def _triton_builds(problem: LinearProblem, target: Target) -> Iterator[Build]:
         compiled = compile_kernel(launch.kernel, target)
         text = compiled.asm["amdgcn" if target.is_amd else "ptx"]
         resources = _amd_resources(text) if target.is_amd else _nvidia_resources(compiled.asm["cubin"])
-        yield Build("triton", launch.kernel.name, plan.summary(), *resources, compiled.metadata.shared, text)
+        kernel = _REPORTED_KERNELS.get(launch.kernel.name, launch.kernel.name)
+        grid = (launch.workgroups, compiled.metadata.num_warps * target.lanes)
+        yield Build("triton", kernel, plan.summary(), *resources, compiled.metadata.shared, text, *grid)
 
 
 def _cuda_builds(problem: LinearProblem, target: Target) -> Iterator[Build]:
@@ -94,7 +110,8 @@ def _cuda_builds(problem: LinearProblem, target: Target) -> Iterator[Build]:
         text = build(launch.source, replace(chip, as_ptx=True).target).rstrip(b"\0").decode()
         static_shared = sum(map(int, re.findall(r"^\s*\.shared .*\.b8 \S+\[(\d+)\]", text, re.MULTILINE)))
         kernel = _REPORTED_KERNELS.get(name, name)
-        yield Build("cuda", kernel, summary, *resources, launch.shared_bytes + static_shared, text)
+        shared_bytes = launch.shared_bytes + static_shared
+        yield Build("cuda", kernel, summary, *resources, shared_bytes, text, launch.ctas, launch.threads)
 
 
 def builds(problem: LinearProblem, target: Target) -> Iterator[Build]:

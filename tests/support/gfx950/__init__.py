@@ -6,6 +6,6 @@ instruction rounds once where the hardware may round more often.
 """
 
 from support.gfx950.assembly import EmulationError, parse
-from support.gfx950.dispatch import launch
+from support.gfx950.dispatch import launch, trace
 
-__all__ = ["EmulationError", "launch", "parse"]
+__all__ = ["EmulationError", "launch", "parse", "trace"]

@@ -130,6 +130,7 @@ OPERATIONS = {
     "ldexp_f32": lambda a, exponent: bits(np.ldexp(floats(a), signed(exponent))),
     "min_f32": _on_floats(np.fmin),
     "max_f32": _on_floats(np.fmax),
+    "maximum3_f32": _on_floats(lambda *sources: reduce(np.maximum, sources)),  # Unlike the last, it keeps NaN.
     **dict.fromkeys(("rcp_f32", "rcp_iflag_f32"), _on_floats(np.reciprocal)),
     # A division is a fixed sequence that refines a reciprocal, and ends in the correctly rounded quotient. Only its
     # last instruction is modelled exactly, from the original operands.

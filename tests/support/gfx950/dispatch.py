@@ -5,7 +5,7 @@ import torch
 
 from support.gfx950 import matrix, scalar, transfers, vector
 from support.gfx950.assembly import EmulationError, Operand
-from support.gfx950.memory import GlobalMemory, LocalMemory
+from support.gfx950.memory import BlankMemory, GlobalMemory, LocalMemory
 from support.gfx950.wave import LANE, LANES, Wave
 
 _HANDLERS = scalar.HANDLERS | vector.HANDLERS | matrix.HANDLERS | transfers.HANDLERS
@@ -17,6 +17,7 @@ def _run_to_barrier(binary, wave, position):
     while True:
         instruction = binary.instructions[position]
         opcode, position = instruction.opcode, position + 1
+        wave.executed.append(instruction)
         if handler := _HANDLERS.get(opcode):
             try:
                 handler(wave, instruction)
@@ -40,25 +41,36 @@ def _argument_segment(binary, arguments):
     return torch.frombuffer(segment, dtype=torch.uint8)
 
 
-def launch(binary, arguments, workgroups, waves, lds_bytes):
-    """Runs a one-dimensional grid. `arguments` are integers, and CPU tensors, which it updates in place."""
+def _run_workgroup(binary, segment, memory, workgroup, waves, lds_bytes):
+    """Returns the instructions that each wave executed."""
     # Two other pointers may come before that of the arguments. They stay invalid.
     pointers_before = binary.settings["user_sgpr_dispatch_ptr"] + binary.settings["user_sgpr_queue_ptr"]
+    lds = LocalMemory(binary.settings["group_segment_fixed_size"] + lds_bytes)
+    started = [Wave(memory, lds) for _ in range(waves)]
+    for index, wave in enumerate(started):
+        # The code begins by loading any arguments that newer firmware would have preloaded.
+        wave.set_scalar(Operand("scalar", 2 * pointers_before, 2), segment.data_ptr())
+        first_id = binary.settings["user_sgpr_count"]
+        wave.scalars[first_id : first_id + 3] = workgroup, 0, 0
+        wave.vectors[0] = index * LANES + LANE
+    running = [(wave, 0) for wave in started]
+    with np.errstate(all="ignore"):
+        while running:
+            running = [(wave, _run_to_barrier(binary, wave, position)) for wave, position in running]
+            running = [(wave, position) for wave, position in running if position is not None]
+    return [wave.executed for wave in started]
+
+
+def launch(binary, arguments, workgroups, waves, lds_bytes):
+    """Runs a one-dimensional grid. `arguments` are integers, and CPU tensors, which it updates in place."""
     segment = _argument_segment(binary, arguments)
     memory = GlobalMemory([segment, *(each for each in arguments if isinstance(each, torch.Tensor))])
     for workgroup in range(workgroups):
-        lds = LocalMemory(binary.settings["group_segment_fixed_size"] + lds_bytes)
-        running = []
-        for index in range(waves):
-            # The code begins by loading any arguments that newer firmware would have preloaded.
-            wave = Wave(memory, lds)
-            wave.set_scalar(Operand("scalar", 2 * pointers_before, 2), segment.data_ptr())
-            first_id = binary.settings["user_sgpr_count"]
-            wave.scalars[first_id : first_id + 3] = workgroup, 0, 0
-            wave.vectors[0] = index * LANES + LANE
-            running.append((wave, 0))
-        with np.errstate(all="ignore"):
-            while running:
-                running = [(wave, _run_to_barrier(binary, wave, position)) for wave, position in running]
-                running = [(wave, position) for wave, position in running if position is not None]
+        _run_workgroup(binary, segment, memory, workgroup, waves, lds_bytes)
     memory.copy_back()
+
+
+def trace(binary, arguments, workgroup, waves, lds_bytes):
+    """The instructions that each wave of one workgroup executes, if its pointers all lead to zeros."""
+    segment = _argument_segment(binary, arguments)
+    return _run_workgroup(binary, segment, BlankMemory([segment]), workgroup, waves, lds_bytes)

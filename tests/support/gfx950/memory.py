@@ -41,6 +41,18 @@ class GlobalMemory:
             storage[offsets] = self.read(storage.ctypes.data + offsets)
 
 
+class BlankMemory(GlobalMemory):
+    """Outside its tensors it reads as zeros, and it forgets what is written."""
+
+    def read(self, addresses):
+        return (
+            super().read(addresses) if np.isin(addresses, self._addresses).all() else np.zeros_like(addresses, np.uint8)
+        )
+
+    def write(self, addresses, data):
+        pass
+
+
 class LocalMemory:
     def __init__(self, size):
         self._bytes = np.full(size, 0xFF, np.uint8)

@@ -15,6 +15,7 @@ _FIELDS = (
 _ROW = 16
 _RELATIONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")} | {
     "neq": operator.ne,
+    "lg": lambda a, b: (a < b) | (a > b),
     "o": lambda a, b: ~np.isnan(a) & ~np.isnan(b),
     "u": lambda a, b: np.isnan(a) | np.isnan(b),
     "nlt": lambda a, b: ~(a < b),
@@ -137,9 +138,16 @@ def _start_division(wave, instruction):
 
 
 def _pack_fp4(wave, instruction):
-    """Two codes go to the low byte. The other three bytes stay."""
-    destination, (low, high, scale) = instruction.operands[0], _sources(wave, instruction)
-    wave.write(destination, wave.read(destination) & 0xFFFFFF00 | to_e2m1(low, scale) | to_e2m1(high, scale) << 4)
+    """Two codes go to the byte that the last two bits of `op_sel` number. The other three bytes stay."""
+    destination, *operands = instruction.operands
+    *sources, scale = (wave.read(operand) for operand in operands)
+    low, high = sources if instruction.opcode.endswith("_f32") else (sources[0] << 16, sources[0] & 0xFFFF0000)
+    *of_sources, low_bit, high_bit = instruction.modifiers.get("op_sel", [0] * 4)
+    if any(of_sources) or any(operand.absolute or operand.negated for operand in operands):
+        raise EmulationError("modifiers of the sources are not modelled for this instruction")
+    shift = 8 * (2 * high_bit + low_bit)
+    codes = to_e2m1(low, scale) | to_e2m1(high, scale) << 4
+    wave.write(destination, wave.read(destination) & (WORD ^ 0xFF << shift) | codes << shift)
 
 
 def _add_with_carry(wave, instruction):
@@ -199,6 +207,7 @@ HANDLERS = {
     "v_fmac_f32": _accumulate,
     "v_div_scale_f32": _start_division,
     "v_cvt_scalef32_pk_fp4_f32": _pack_fp4,
+    "v_cvt_scalef32_pk_fp4_bf16": _pack_fp4,
     "v_add_co_u32": _add_with_carry,
     "v_addc_co_u32": _add_with_carry,
     "v_mad_u64_u32": partial(_multiply_add_wide, _COMPARED_AS["u32"]),

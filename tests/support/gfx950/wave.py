@@ -34,6 +34,7 @@ class Wave:
         self.scalars = [WORD] * 128
         self.vectors = np.full((512, LANES), WORD, np.uint32)
         self.scc = False
+        self.executed = []
         self.active = np.ones(LANES, bool)
 
     def scalar(self, operand):

@@ -11,6 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from fp4kit.backends import debug
 from fp4kit.backends.operands import ALIGNMENT
@@ -40,7 +41,8 @@ def _source(kernel: Kernel) -> Any:
         signature[names[position]] = _POINTER_TYPES[pointer.dtype]
         if pointer.aligned:
             attributes[position,] = [["tt.divisibility", ALIGNMENT]]
-    return ASTSource(kernel.function, signature, constants, attributes)
+    source = GluonASTSource if kernel.function.is_gluon() else ASTSource
+    return source(kernel.function, signature, constants, attributes)
 
 
 @functools.cache

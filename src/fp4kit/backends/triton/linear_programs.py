@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from fp4kit.backends.interface import LinearProblem, Packed
-from fp4kit.backends.triton import views
+from fp4kit.backends.triton import gfx950_gemm, views
 from fp4kit.backends.triton.conversions import Floats, fp8_program, quantize_program, row_amax_program, row_scales
 from fp4kit.backends.triton.kernels.gated_gemm import gated_gemm, gated_reduce_split_k
 from fp4kit.backends.triton.kernels.gemm import gemm, reduce_split_k
@@ -138,7 +138,9 @@ def _gemm_launch(
     return Launch(kernel, plan.workgroups(problem), problem.m)
 
 
-def linear_program(problem: LinearProblem, plan: Plan, target: Target) -> Program:
+def linear_program(problem: LinearProblem, plan: Plan | gfx950_gemm.Gfx950Plan, target: Target) -> Program:
+    if isinstance(plan, gfx950_gemm.Gfx950Plan):
+        return gfx950_gemm.program(problem, plan)
     x = activations_of(problem, plan, target)
     output, pointers = output_of(problem, x.token_scale)
     if plan.split_k == 1:

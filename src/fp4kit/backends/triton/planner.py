@@ -7,6 +7,7 @@ chip. They are estimates, and have not been fitted to measurements.
 from __future__ import annotations
 
 from fp4kit.backends.interface import LinearProblem
+from fp4kit.backends.triton import gfx950_gemm
 from fp4kit.backends.triton.plans import Plan, candidates, token_bytes
 from fp4kit.backends.triton.targets import Target
 from fp4kit.formats.layouts import ceil_div
@@ -47,5 +48,7 @@ def cost(problem: LinearProblem, plan: Plan, target: Target) -> float:
     return cycles
 
 
-def choose_plan(problem: LinearProblem, target: Target) -> Plan:
+def choose_plan(problem: LinearProblem, target: Target) -> Plan | gfx950_gemm.Gfx950Plan:
+    if plan := gfx950_gemm.choose_plan(problem, target):
+        return plan
     return min(candidates(problem, target), key=lambda plan: cost(problem, plan, target))

@@ -53,13 +53,10 @@ class Plan:
         return ", ".join([" ".join(words), *(word for word, applies in options.items() if applies)])
 
 
-# The 16x16x128 MFMA wastes least on few tokens. The wide tiles feed several instructions from each quantized fragment.
+# The 16x16x128 MFMA wastes least on few tokens, where gfx950_gemm.py does not take them.
 GFX950_TILINGS = (
     Plan(True, 16, 64, 256, mfma_size=16),
-    Plan(True, 16, 64, 512, mfma_size=16),
-    Plan(True, 16, 128, 512, mfma_size=16),
     Plan(True, 32, 128, 256, mfma_size=32),
-    Plan(True, 32, 256, 256, mfma_size=32),
     Plan(True, 64, 64, 256, mfma_size=32),
     Plan(True, 64, 128, 256, mfma_size=32),
     Plan(True, 128, 128, 256, mfma_size=32, warps=8),

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from support import gfx950
+from support.gfx950 import traces
+from support.gfx950.assembly import parse_instruction
 
 PROGRAM = """
     s_load_dwordx2 s[4:5], s[0:1], 0x0
@@ -72,3 +74,40 @@ def test_only_active_lanes_are_written():
 )
 def test_lane_exchanges(control, expected):
     assert run(f"v_mov_b32_dpp v2, v0 {control}") == expected
+
+
+@pytest.mark.parametrize(
+    ("op_sel", "expected"), [("0,0,0,0", 0x111111A5), ("0,0,1,0", 0x1111A511), ("0,0,0,1", 0x11A51111)]
+)
+def test_the_bfloat16_conversion_writes_one_byte(op_sel, expected):
+    # The pair is 6 and -2, and the scale 2.
+    lines = ("v_mov_b32_e32 v2, 0x11111111", "v_mov_b32_e32 v3, 0xc00040c0")
+    assert run(*lines, f"v_cvt_scalef32_pk_fp4_bf16 v2, v3, 2.0 op_sel:[{op_sel}]") == [expected] * 64
+
+
+LOAD = "global_load_dword v2, v1, s[4:5]"
+CONVERT = "v_cvt_scalef32_pk_fp4_bf16 v0, v20, v21"
+MFMA = "v_mfma_scale_f32_16x16x128_f8f6f4 v[12:15], v[4:7], v[{}], v[{}], v16, v17"
+
+
+@pytest.mark.parametrize(
+    ("lines", "waits"),
+    [
+        ([LOAD, LOAD, "s_waitcnt vmcnt(1)", "s_waitcnt vmcnt(0)"], 1),
+        ([LOAD, "s_waitcnt vmcnt(1)", LOAD, "s_waitcnt vmcnt(0)"], 1),
+        ([LOAD, LOAD, "s_waitcnt vmcnt(1)", LOAD, "s_waitcnt vmcnt(0) lgkmcnt(0)"], 2),
+        ([LOAD, "s_waitcnt vmcnt(0)"] * 3, 3),
+    ],
+)
+def test_a_load_that_starts_after_a_wait_makes_another(lines, waits):
+    assert traces.waits_in_sequence(list(map(parse_instruction, lines))) == waits
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "states"),
+    [(CONVERT, CONVERT, 1), (CONVERT, MFMA.format("0:3", "8:11"), 2), (MFMA.format("8:11", "0:3"), CONVERT, 7)],
+)
+def test_a_hazard_is_found_until_enough_states_have_passed(first, second, states):
+    for idle in (states - 1, states):
+        trace = map(parse_instruction, [first, *["s_nop 0"] * idle, second])
+        assert list(traces.conversion_hazards(trace)) == [second] * (idle < states)

@@ -13,6 +13,7 @@ from fp4kit.backends.triton.gfx950_gemm import TILINGS, Gfx950Plan
 from fp4kit.backends.triton.planner import choose_plan
 from fp4kit.backends.triton.targets import TARGETS, Target
 from fp4kit.formats.spec import NVFP4
+from fp4kit.tasks.builds import builds
 from fp4kit.tasks.mm import mm_problem
 from support.cases import Operands, describe
 from support.contract import checked_linear
@@ -113,6 +114,14 @@ def test_rows_more_than_2_to_31_bytes_from_the_first(emulation):
     x, out = rows[:, :64].copy_(random_floats((m, 64))), rows[:, 64:80]
     check(x, random_fp4("mxfp4", (16, 64)), out=out)
     assert emulation.kernels == ["gfx950_gemm"]
+
+
+def test_the_largest_tile_does_not_spill_with_the_most_turns_and_every_mask():
+    problem = mm_problem(250, 3008, 8128)
+    problem = replace(problem, bias=problem.out, weight=replace(problem.weight, tensor_scale_strides=(0, 1, 0)))
+    (build,) = builds(problem, GFX950)
+    assert (build.plan, build.spill_bytes) == (Gfx950Plan(32, 96, 8).summary(), 0)
+    assert build.shared_bytes <= GFX950.shared_bytes
 
 
 def operands_with(x_view="contiguous", weight_view="contiguous", out_view="contiguous", layout="plain", batch=()):

@@ -53,7 +53,7 @@ def _operand(text, opcode):
     if text.startswith(".L"):
         return Operand("label", text)
     if re.fullmatch(r"-?\d+\.\d+", text):
-        is_half = opcode.endswith("f16") and not opcode.startswith("v_mfma")
+        is_half = opcode.endswith("_f16") and not opcode.startswith("v_mfma")
         return Operand(
             "constant", int(np.float16(text).view(np.uint16) if is_half else np.float32(text).view(np.uint32))
         )

@@ -19,7 +19,7 @@ _LARGEST_TILE = (32, 96)
 _LARGEST_TILE_TOKENS = 128  # It has the longest sum in LDS, and the leaderboard's HIP entry only takes it from here on.
 _MOST_TURNS = 16  # They are unrolled.
 _MOST_SPLIT_K = 8
-_MOST_K = 2**16  # Any tile covers this within the two limits above.
+_MOST_K = 2**16  # Beyond this, most tilings would have to split K further.
 _MOST_STRIDE = 2**22  # Byte offsets within a tile then fit in 31 bits.
 
 # As in planner.py, these are round figures that have not been fitted to measurements.

@@ -224,11 +224,11 @@ def gfx950_gemm(
     MFMA: gl.constexpr = AMDMFMALayout(4, [SIZE, SIZE, MFMA_K], transposed=True, warps_per_cta=[WAVES, 1])
     TURNS: gl.constexpr = (CONFIG.k - 1) // (CONFIG.split_k * WAVES * MFMA_K) + 1
     N_TILES: gl.constexpr = (CONFIG.n - 1) // CONFIG.tile_n + 1
+    RAGGED_N: gl.constexpr = CONFIG.n % CONFIG.tile_n != 0
     OUT_STRIDE: gl.constexpr = CONFIG.out_stride if CONFIG.split_k == 1 else CONFIG.split_k * CONFIG.n
     RUN: gl.constexpr = max(SIZE * WIDTH // (WAVES * LANES), 1)  # The columns of a strip that one thread finishes.
-    RESULT: gl.constexpr = gl.BlockedLayout(
-        [1, 1, RUN], [1, LANES * RUN // WIDTH, WIDTH // RUN], [1, WAVES, 1], [2, 1, 0]
-    )
+    RUNS: gl.constexpr = WIDTH // RUN
+    RESULT: gl.constexpr = gl.BlockedLayout([1, 1, RUN], [1, LANES // RUNS, RUNS], [1, WAVES, 1], [2, 1, 0])
 
     workgroup = gl.program_id(0)
     gl.assume(workgroup >= 0)
@@ -260,9 +260,7 @@ def gfx950_gemm(
     out += first_m.to(gl.int64) * OUT_STRIDE + part * CONFIG.n + first_n
     for i in gl.static_range(len(sums)):
         result = (sums[i] * epilogues[i][0] + epilogues[i][1]).to(out.dtype.element_ty)
-        inside = _below(token, left[0], CONFIG.ragged_m) & _below(
-            column, left[1] - i * WIDTH, CONFIG.n % CONFIG.tile_n != 0
-        )
+        inside = _below(token, left[0], CONFIG.ragged_m) & _below(i * WIDTH + column, left[1], RAGGED_N)
         cdna4.buffer_store(result, out, token * OUT_STRIDE + i * WIDTH + column, inside)
 
 
@@ -280,6 +278,5 @@ def gfx950_reduce(
     total = gl.zeros([REDUCED_COLUMNS], gl.float32, LAYOUT)
     for part in gl.static_range(gl.constexpr(CONFIG.split_k)):
         total += cdna4.buffer_load(partials + token * (CONFIG.split_k * CONFIG.n), part * CONFIG.n + column, inside)
-    cdna4.buffer_store(
-        (total * factor + term).to(out.dtype.element_ty), out + token * CONFIG.out_stride, column, inside
-    )
+    result = (total * factor + term).to(out.dtype.element_ty)
+    cdna4.buffer_store(result, out + token * CONFIG.out_stride, column, inside)

@@ -165,13 +165,19 @@ def test_racing_threads_agree(folder, source):
     assert [entry.suffix for entry in folder.iterdir()] == [".bin"] * len(sources)
 
 
-@pytest.mark.parametrize("target", ["sm_100", "sm_120", "compute_120"])
+@pytest.mark.parametrize("target", ["sm_100a", "sm_120", "compute_120a"])
 def test_a_chip_that_nvrtc_does_not_know_gets_ptx_that_is_not_tied_to_an_older_one(source, monkeypatch, target):
     monkeypatch.setattr(compiler, "_known_capabilities", lambda: [80, 86, 89, 90])
     assert b"\n.target sm_90\n" in build(source, target)
     assert all(build(source, known).startswith(b"\x7fELF") for known in ("sm_89", "sm_90a"))
     monkeypatch.setattr(compiler, "_known_capabilities", lambda: [90, 100, 120])
     assert build(source, target) == compile_source(source, target)[0]
+
+
+@pytest.mark.parametrize(("target", "older"), [("sm_103a", b"sm_100"), ("sm_121a", b"sm_120")])
+def test_the_blackwell_chips_that_nvrtc_12_8_lacks_get_ptx_for_their_family(source, monkeypatch, target, older):
+    monkeypatch.setattr(compiler, "_known_capabilities", lambda: [90, 100, 101, 120])
+    assert b"\n.target %s\n" % older in build(source, target)
 
 
 def test_where_the_folder_is(folder, tmp_path, monkeypatch):

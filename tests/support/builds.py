@@ -9,10 +9,10 @@ from support.machine_code import dump, parameter_bytes, parse, writes_under_runn
 _TENSOR_MAP_BYTES = 128
 
 
-def _multiplying_instruction(launch):
+def _multiplying_instruction(launch, chip):
     if launch.source.name == "sm90_gemm":
         return "QGMMA" if launch.config.operand == "E4m3" else "HGMMA"
-    return {"sm80_gemm": "HMMA", "gemv": "IDP"}.get(launch.source.name)
+    return {"sm80_gemm": "HMMA", "gemv": "HFMA2" if chip.is_blackwell else "IDP"}.get(launch.source.name)
 
 
 def checked_build(launch, chip):
@@ -22,7 +22,7 @@ def checked_build(launch, chip):
     params_bytes = MEMBER_BYTES * len(list(members(launch.params)))
     assert parameter_bytes(cubin) == [params_bytes, *([_TENSOR_MAP_BYTES] if launch.box else [])]
 
-    if expected := _multiplying_instruction(launch):
+    if expected := _multiplying_instruction(launch, chip):
         instructions = parse(dump(cubin, "-sass"))
         names = {instruction.name for instruction in instructions}
         assert expected in names

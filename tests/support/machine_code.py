@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-_LINE = re.compile(r"^\s*/\*([0-9a-f]+)\*/\s+(@\S+\s+)?([A-Z][\w.]*)\s*(.*?)\s*;", re.MULTILINE)
+_LINE = re.compile(r"^\s*/\*([0-9a-f]+)\*/\s+(@\S+\s+)?([A-Z][\w.]*)\s*(.*?)\s*(?: [&?].*?)?;", re.MULTILINE)
 _REGISTER, _PREDICATE = re.compile(r"R(\d+)\b"), re.compile(r"P[\dT]$")
 _NO_RESULT = ("BAR", "BRX", "CALL", "FCHK", "NANOSLEEP", "RET", "WARPSYNC")
 _FRAGMENT_REGISTERS = 4
@@ -47,6 +47,12 @@ def parse(sass):
         Instruction(int(address, 16), bool(guard), opcode.split(".")[0], opcode.split(".")[1:], operands.split(", "))
         for address, guard, opcode, operands in _LINE.findall(sass)
     ]
+
+
+def loops(instructions):
+    """The instructions from the target of each backward branch to that branch."""
+    jumps = [(int(each.operands[-1], 16), each.address) for each in instructions if each.name == "BRA"]
+    return [[each for each in instructions if start <= each.address <= end] for start, end in jumps if start < end]
 
 
 def _is_wgmma(instruction):

@@ -22,8 +22,8 @@ from fp4kit.backends.cuda.operands import CHUNK_SIZE, PackedArgs, View, is_repac
 from fp4kit.backends.cuda.plan import costs
 from fp4kit.backends.cuda.plan.chip import SCHEDULERS_PER_SM, WARP_SIZE, Chip, ctas_that_fit
 from fp4kit.backends.cuda.plan.fitted import Gemv as Fitted
-from fp4kit.backends.interface import LinearProblem, Packed
-from fp4kit.formats.layouts import ceil_div
+from fp4kit.backends.interface import Dense, LinearProblem, Packed
+from fp4kit.formats.layouts import NVIDIA_SCALES, PLAIN, ceil_div
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class GemvConfig(Config):
     row_groups: int
     group_rows: int
     whole_tiles: bool
+    wide_rows: bool
     ctas_per_sm: int
 
 
@@ -52,6 +53,11 @@ class GemvPlan:
     lanes: int  # The threads of a row group, which split K among them.
     row_groups: int
     group_rows: int
+    wide: bool = False  # A lane takes two chunks of a row at a time, by one of Blackwell's 256-bit loads.
+
+    @property
+    def span_chunks(self) -> int:
+        return 2 if self.wide else 1
 
     @property
     def tile_n(self) -> int:
@@ -64,7 +70,7 @@ class GemvPlan:
     @property
     def ctas_per_sm(self) -> int:
         """The compiler is told this, since it would otherwise delay loads to save registers."""
-        return ctas_that_fit(self.threads, 48 + 6 * self.group_rows)
+        return ctas_that_fit(self.threads, 48 + 6 * self.group_rows * self.span_chunks)
 
     def convert_x(self, problem: LinearProblem, grouping: Grouping = DENSE) -> None:
         """The kernel always reads x as the caller has it."""
@@ -72,8 +78,8 @@ class GemvPlan:
     def cost(self, problem: LinearProblem, chip: Chip) -> float:
         ctas = problem.batch * ceil_div(problem.n, self.tile_n)
         waves, _ = costs.residency(ctas, 1, self.ctas_per_sm, chip)
-        rounds = ceil_div(problem.k, CHUNK_SIZE * self.lanes)
-        warp = rounds * (self.group_rows * Fitted.row_round + Fitted.vector_round) + Fitted.warp
+        rounds = ceil_div(problem.k, CHUNK_SIZE * self.span_chunks * self.lanes)
+        warp = rounds * self.span_chunks * (self.group_rows * Fitted.row_round + Fitted.vector_round) + Fitted.warp
         life = rounds * Fitted.load_latency + warp
         issuing = ceil_div(ctas, chip.sms) * self.threads / WARP_SIZE / SCHEDULERS_PER_SM * warp
         reading = costs.reading(problem) * (1 + Fitted.revisiting * (1 - 1 / rounds) * WARP_SIZE / self.lanes)
@@ -89,13 +95,14 @@ class GemvPlan:
             row_groups=self.row_groups,
             group_rows=self.group_rows,
             whole_tiles=problem.n % self.tile_n == 0,
+            wide_rows=self.wide,
             ctas_per_sm=self.ctas_per_sm,
         )
         params = GemvParams(
             weight=weight_args(problem, grouping.pointers),
             output=output_args(problem, grouping.pointers),
             x=x_args(problem.x, grouping.pointers),
-            prefetching_ctas=PREFETCH_BYTES // (self.tile_n * self.lanes * CHUNK_SIZE // 2),
+            prefetching_ctas=PREFETCH_BYTES // (self.tile_n * self.lanes * self.span_chunks * CHUNK_SIZE // 2),
         )
         return Launch(config, params, problem.batch * ceil_div(problem.n, self.tile_n), self.threads)
 
@@ -107,9 +114,21 @@ def serves(problem: LinearProblem) -> bool:
     return x.format == weight.format and not is_repacked(x) and not is_repacked(weight)
 
 
-def candidates(problem: LinearProblem) -> Iterator[GemvPlan]:
-    chunks = ceil_div(problem.k, CHUNK_SIZE)
+def _has_wide_rows(operand: Dense | Packed, k: int) -> bool:
+    """Whether every span of two chunks has its codes, and its scales, together and aligned to their size."""
+    span = 2 * CHUNK_SIZE
+    if not isinstance(operand, Packed) or not operand.aligned or k % span:
+        return False
+    if not operand.code_layout.is_plain or operand.scale_layout not in (PLAIN, NVIDIA_SCALES):
+        return False
+    parts = (operand.code_strides, span // 2), (operand.scale_strides, span // operand.format.block)
+    return all(column == 1 and batch % size == row % size == 0 for (batch, row, column), size in parts)
+
+
+def candidates(problem: LinearProblem, chip: Chip) -> Iterator[GemvPlan]:
+    wide = chip.is_blackwell and all(_has_wide_rows(operand, problem.k) for operand in (problem.x, problem.weight))
+    spans = ceil_div(problem.k, CHUNK_SIZE * (2 if wide else 1))
     for lanes in (8, 16, *range(WARP_SIZE, 8 * WARP_SIZE + 1, WARP_SIZE)):
-        if lanes == 8 or lanes < chunks + min(lanes // 2, WARP_SIZE):
-            for group_rows in (4, 8):
-                yield GemvPlan(lanes, max(128 // lanes, 1), group_rows)
+        if lanes == 8 or lanes < spans + min(lanes // 2, WARP_SIZE):
+            for group_rows in (4,) if wide else (4, 8):  # Eight wide rows would not fit in registers.
+                yield GemvPlan(lanes, max(128 // lanes, 1), group_rows, wide)

@@ -19,6 +19,7 @@ import torch
 from fp4kit.backends.cuda.jit.config import KERNELS
 
 _OPTIONS = ("-std=c++17",)
+_RENAMED_CAPABILITY = 101  # CUDA 13 calls it 110, so its PTX is no safe choice for sm_103.
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -92,8 +93,8 @@ def _usable_target(target: str) -> str:
     That PTX never has the suffix "a", since such code runs on no other chip.
     """
     capability, known = int(target.partition("_")[2].removesuffix("a")), _known_capabilities()
-    older = [each for each in known if each < capability]
-    if capability in known or not older or target.endswith("a"):
+    older = [each for each in known if each < capability and each != _RENAMED_CAPABILITY]
+    if capability in known or not older:
         return target
     return f"compute_{max(older)}"
 

@@ -29,6 +29,10 @@ class Chip:
         return self.capability == 90
 
     @property
+    def is_blackwell(self) -> bool:
+        return self.capability in (100, 103, 120, 121)
+
+    @property
     def has_clusters(self) -> bool:
         return self.capability >= 90
 
@@ -39,14 +43,15 @@ class Chip:
 
     @property
     def most_ctas_per_sm(self) -> int:
-        return 32 if self.capability in (80, 90, 100) else 16
+        return 32 if self.capability in (80, 90, 100, 103) else 16
 
     def shared_bytes_for_one_of(self, ctas_per_sm: int) -> int:
         return self.shared_bytes // ctas_per_sm - RESERVED_SHARED_BYTES
 
     @property
     def target(self) -> str:
-        return f"{'compute' if self.as_ptx else 'sm'}_{self.capability}{'a' if self.has_wgmma else ''}"
+        suffix = "a" if self.has_wgmma or self.is_blackwell else ""  # It unlocks wgmma, and the E2M1 conversion.
+        return f"{'compute' if self.as_ptx else 'sm'}_{self.capability}{suffix}"
 
 
 H100 = Chip(90, sms=132, shared_bytes=228 * 1024)

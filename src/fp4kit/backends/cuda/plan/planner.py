@@ -26,7 +26,7 @@ _SECOND_LAUNCH_US = 3.0
 def candidates(problem: LinearProblem, chip: Chip) -> Iterator[Plan]:
     """Every plan that is valid for the problem and fits the chip."""
     if gemv.serves(problem):
-        yield from gemv.candidates(problem)
+        yield from gemv.candidates(problem, chip)
     else:
         yield from sm80_gemm.candidates(problem, chip)
         yield from sm90_gemm.candidates(problem, chip)

@@ -1,12 +1,14 @@
-// An FP4 matrix times an FP4 vector, on the integer units, at the speed of reading the matrix.
+// An FP4 matrix times an FP4 vector, without tensor cores, at the speed of reading the matrix.
 //
-// Tiling: a CTA takes kTileN rows, as kRowGroups groups of kGroupRows. A group's kLanes threads split K, a chunk to a
-// lane in each round, and reuse each decoded chunk of the vector over the group's rows.
+// Tiling: a CTA takes kTileN rows, as kRowGroups groups of kGroupRows. A group's kLanes threads split K, a span to a
+// lane in each round, and reuse each decoded chunk of the vector over the group's rows. A span is what one instruction
+// loads: a chunk, or two with Blackwell's wide loads.
 //
-// Data flow: global -> registers -> dp4a -> shuffles across lanes -> shared memory across warps -> epilogue. Doubled
-// E2M1 values are small integers, so dp4a multiplies a block exactly and only its sum meets the scales.
+// Data flow: global -> registers -> dot products -> shuffles across lanes -> shared memory across warps -> epilogue.
+// A block's dot product is exact, in integers or on Blackwell in fp16, and only its sum meets the scales.
 #include "epilogue/output.cuh"
 #include "fp4/operands.cuh"
+#include "ptx/blackwell.cuh"
 
 using Weight = Config::Weight;
 using X = Config::X;
@@ -15,11 +17,11 @@ constexpr int kLanes = Config::kLanes;  // It is a power of two below 32, or a m
 constexpr int kRowGroups = Config::kRowGroups;
 constexpr int kGroupRows = Config::kGroupRows;  // It is a power of two.
 constexpr bool kWholeTiles = Config::kWholeTiles;
+constexpr bool kWideRows = Config::kWideRows;  // K, the layouts and the strides all suit wide loads.
 
 constexpr int kThreads = kLanes * kRowGroups;
 constexpr int kTileN = kGroupRows * kRowGroups;
 constexpr int kGroupWarps = ceil_div(kLanes, kWarpSize);
-constexpr int kRounds = ceil_div(Weight::kChunks, kLanes);
 constexpr int kWarpLanes = smaller(kLanes, kWarpSize);
 static_assert(kGroupRows <= kWarpLanes);
 
@@ -40,13 +42,14 @@ DEVICE u32 doubled_positives(u32 nibbles) {
 
 constexpr u32 kNibbleSigns = 0x88888888;
 
-// This holds a chunk of the vector as signed bytes, once as it is and once negated.
-struct VectorChunk {
+// This holds a chunk of the vector as signed bytes for dp4a, once as it is and once negated. Doubled E2M1 values are
+// small integers.
+struct IntegerChunk {
   int same[2 * kChunkWords];
   int negated[2 * kChunkWords];
   float2 scales;
 
-  DEVICE explicit VectorChunk(const PackedChunk& chunk) : scales(X::Format::unpack_scales(chunk.scales)) {
+  DEVICE explicit IntegerChunk(const PackedChunk& chunk) : scales(X::Format::unpack_scales(chunk.scales)) {
     constexpr u32 kNoBorrow = 0x80808080;
     UNROLL
     for (int i = 0; i < 2 * kChunkWords; i++) {
@@ -80,11 +83,97 @@ struct VectorChunk {
   }
 };
 
-// One lane loads this in one round.
-struct Round {
-  PackedChunk weights[kGroupRows];
-  PackedChunk x;
+// This holds a chunk of the vector as fp16 pairs, from the hardware's conversion.
+struct Fp16Chunk {
+  static constexpr float kSumFactor = kSame<Weight::Format, Mxfp4> ? 1.0f : 4.0f;  // add_product says why.
+  static constexpr int kWordPairs = kChunkPairs / kChunkWords;
+  u32 pairs[kChunkPairs];
+  u32 scales;
+
+  DEVICE explicit Fp16Chunk(const PackedChunk& chunk) : scales(chunk.scales) {
+    convert(pairs, chunk);
+  }
+
+  DEVICE static void convert(u32* pairs, const PackedChunk& chunk) {
+    UNROLL
+    for (int i = 0; i < kChunkWords; i++) {
+      convert_e2m1(pairs + i * kWordPairs, chunk.words[i]);
+    }
+  }
+
+  // A product is a multiple of 1/4 up to 36, and fp16 holds such multiples up to 512. So each half of a pair can add
+  // eight products exactly, but the two halves must meet in fp32.
+  DEVICE float dot_of_16(const u32* weights, int first_pair) const {
+    u32 dots = Fp16::multiply(weights[first_pair], pairs[first_pair]);
+    UNROLL
+    for (int i = first_pair + 1; i < first_pair + kChunkPairs / 2; i++) {
+      asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(dots) : "r"(weights[i]), "r"(pairs[i]));
+    }
+    const float2 halves = Fp16::unpack(dots);
+    return halves.x + halves.y;
+  }
+
+  DEVICE float add_product(const PackedChunk& weights, float sum) const {
+    u32 converted[kChunkPairs];
+    convert(converted, weights);
+    const float first = dot_of_16(converted, 0);
+    const float second = dot_of_16(converted, kChunkPairs / 2);
+    if constexpr (kSame<Weight::Format, Mxfp4>) {
+      return fmaf(first + second, finite_product(E8m0::to_float(weights.scales), E8m0::to_float(scales)), sum);
+    } else {
+      // A quarter of the product of two E4M3 values is exact in fp16: it has eight bits, from 2^-20 up to 50176.
+      const u32 quarters = Fp16::multiply(E4m3::widen(scales), Fp16::power_of_two(-2));
+      const float2 products = Fp16::unpack(Fp16::multiply(E4m3::widen(weights.scales), quarters));
+      return fmaf(second, products.y, fmaf(first, products.x, sum));
+    }
+  }
 };
+
+template <int kSpanChunks>
+struct Span {
+  u32 words[kSpanChunks * kChunkWords];
+  u32 scales;
+
+  DEVICE PackedChunk chunk(int c) const {
+    constexpr int kScaleBits = 8 * Weight::Format::kChunkBlocks;
+    const u32* own = words + c * kChunkWords;
+    const u32 rest = scales >> (c * kScaleBits);
+    return {{own[0], own[1], own[2], own[3]}, c + 1 < kSpanChunks ? rest % (1 << kScaleBits) : rest};
+  }
+};
+
+template <int kSpanChunks, Reuse kReuse, typename Operand>
+DEVICE Span<kSpanChunks> load_span(const Operand& row, int span) {
+  Span<kSpanChunks> loaded{};
+  if constexpr (kSpanChunks == 1) {
+    row.template load_codes<kReuse>(loaded.words, span);
+    loaded.scales = row.load_scales(span);
+  } else {
+    constexpr int kScaleBytes = kSpanChunks * Operand::Format::kChunkBlocks;
+    load_wide<kReuse>(loaded.words, row.codes_of(span * kSpanChunks));
+    load_bytes<kScaleBytes, kScaleBytes>(&loaded.scales, row.scales_of(span * kSpanChunks));
+  }
+  return loaded;
+}
+
+// One lane loads this in one round.
+template <int kSpanChunks>
+struct Round {
+  Span<kSpanChunks> weights[kGroupRows];
+  Span<kSpanChunks> x;
+};
+
+template <typename VectorChunk, int kSpanChunks>
+DEVICE void add_products(float* acc, const Round<kSpanChunks>& loaded) {
+  UNROLL
+  for (int c = 0; c < kSpanChunks; c++) {
+    const VectorChunk vector(loaded.x.chunk(c));
+    UNROLL
+    for (int r = 0; r < kGroupRows; r++) {
+      acc[r] = vector.add_product(loaded.weights[r].chunk(c), acc[r]);
+    }
+  }
+}
 
 // Sums each row over a warp's lanes. While several rows remain, each exchange also halves the rows that a lane
 // keeps, so that in the end it has row lane / (kWarpLanes / kGroupRows).
@@ -105,7 +194,10 @@ DEVICE float add_across_lanes(float* acc) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, Config::kCtasPerSm) gemv(const Params params) {
+template <int kSpanChunks>
+DEVICE void multiply_tile(const Params& params) {
+  constexpr int kSpans = Weight::kChunks / kSpanChunks;
+  constexpr int kRounds = ceil_div(kSpans, kLanes);
   __shared__ float partial[kRowGroups][kGroupRows][kGroupWarps];
   const int rows = params.output.rows;
   const u32 tiles_n = ceil_div(rows, kTileN);
@@ -114,31 +206,37 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kCtasPerSm) gemv(
   const int group = threadIdx.x / kLanes;
   const int lane = threadIdx.x % kLanes;
   const int group_row = first_row + group * kGroupRows;
-  const Weight weight = Weight::row(params.weight, batch, group_row);
-  const X x = X::row(params.x, batch, 0);
+  Weight weight = Weight::row(params.weight, batch, group_row);
+  X x = X::row(params.x, batch, 0);
+  if constexpr (kSpanChunks > 1) {
+    // The compiler would otherwise work these addresses out again in each round.
+    weight.pin();
+    x.pin();
+  }
 
-  if (blockIdx.x < params.prefetching_ctas && lane < Weight::kChunks && group_row + kGroupRows <= rows) {
+  if (blockIdx.x < params.prefetching_ctas && lane < kSpans && group_row + kGroupRows <= rows) {
     UNROLL
     for (int r = 0; r < kGroupRows; r++) {
-      weight.below(r).prefetch(lane);
+      weight.below(r).prefetch(lane * kSpanChunks);
     }
   }
   await_previous_kernel();
 
   auto has_round = [&](int round) {
-    return Weight::kChunks % kLanes == 0 ? round < kRounds : round * kLanes + lane < Weight::kChunks;
+    return kSpans % kLanes == 0 ? round < kRounds : round * kLanes + lane < kSpans;
   };
-  auto load = [&](Round& loaded, int round) {
+  auto load = [&](Round<kSpanChunks>& loaded, int round) {
     if (has_round(round)) {
+      const int span = round * kLanes + lane;
       UNROLL
       for (int r = 0; r < kGroupRows; r++) {
         const bool present = kWholeTiles || group_row + r < rows;
-        loaded.weights[r] = present ? weight.below(r).load<Reuse::Once>(round * kLanes + lane) : PackedChunk{};
+        loaded.weights[r] = present ? load_span<kSpanChunks, Reuse::Once>(weight.below(r), span) : Span<kSpanChunks>{};
       }
-      loaded.x = x.load(round * kLanes + lane);
+      loaded.x = load_span<kSpanChunks, Reuse::Often>(x, span);
     }
   };
-  Round loaded;
+  Round<kSpanChunks> loaded;
   load(loaded, 0);
 
   const int result_row = first_row + threadIdx.x;
@@ -153,10 +251,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kCtasPerSm) gemv(
   float acc[kGroupRows] = {};
   ROLLED
   for (int round = 0; has_round(round); round++) {
-    const VectorChunk vector(loaded.x);
-    UNROLL
-    for (int r = 0; r < kGroupRows; r++) {
-      acc[r] = vector.add_product(loaded.weights[r], acc[r]);
+    if constexpr (kHasE2m1Conversion) {
+      add_products<Fp16Chunk>(acc, loaded);
+    } else {
+      add_products<IntegerChunk>(acc, loaded);
     }
     load(loaded, round + 1);
   }
@@ -173,7 +271,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kCtasPerSm) gemv(
     for (int warp = 0; warp < kGroupWarps; warp++) {
       sum += partial[threadIdx.x / kGroupRows][threadIdx.x % kGroupRows][warp];
     }
+    if constexpr (kHasE2m1Conversion) {
+      sum *= Fp16Chunk::kSumFactor;
+    }
     const float result = epilogue.resolve(params.output, 1.0f).apply(sum * token_scale);
     Out::store(params.output.out.at<Out::Storage>(batch, 0, result_row), result);
   }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, Config::kCtasPerSm) gemv(const Params params) {
+  if constexpr (kHasWideLoads && kWideRows) {
+    // A plan knows the alignment of an address only up to 16 bytes.
+    if ((u64(params.weight.codes) | u64(params.x.codes)) % kWideLoadBytes == 0) {
+      return multiply_tile<2>(params);
+    }
+  }
+  multiply_tile<1>(params);
 }

@@ -98,7 +98,8 @@ def test_one_binary_serves_neighbouring_token_counts(problem_of):
         ((10, 0), mm_problem(64, 64, 64), "triton"),
         ((12, 0), mm_problem(2, 64, 64, NVFP4, "nvfp4"), "triton"),
         ((10, 0), mm_problem(64, 64, 64, NVFP4, None), "cuda"),
-        ((12, 1), mm_problem(64, 64, 64), "cuda"),
+        ((10, 3), mm_problem(64, 64, 64), "triton"),
+        ((11, 0), mm_problem(64, 64, 64), "cuda"),
         ((10, 0), gemv_problem(128, 256, 1), "cuda"),
     ],
 )

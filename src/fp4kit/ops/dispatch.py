@@ -18,7 +18,7 @@ REFERENCE = "reference"
 # Fastest first, each with the device type that it needs. That is known here, so that other devices never import it.
 BACKENDS: dict[str, str | None] = {"cuda": "cuda", "triton": "cuda", "cpu": "cpu", REFERENCE: None}
 
-_NATIVE_CAPABILITIES = (100, 120)  # The Blackwell chips that the triton back end multiplies natively on.
+_OLDEST_BLACKWELL = 100
 
 _warned: set[torch.device] = set()
 
@@ -67,11 +67,22 @@ def _name_for_quantize(device: torch.device, recipe: str) -> str:
     return REFERENCE if recipe == "search" and _fastest(device) != "cpu" else _fastest(device)
 
 
+def _triton_is_native(capability: int) -> bool:
+    """That depends on Triton's version, which older chips should not pay an import to learn."""
+    if capability < _OLDEST_BLACKWELL:
+        return False
+    try:
+        from fp4kit.backends.triton.targets import has_native_fp4
+    except ImportError:
+        return False
+    return has_native_fp4(capability)
+
+
 def _name_for_w4a4(device: torch.device) -> str:
     """For several tokens. The cuda back end does not use Blackwell's FP4 tensor cores, and the triton one does."""
     if _fastest(device) == "cuda" and not _forced(device):
         major, minor = torch.cuda.get_device_capability(device)
-        if 10 * major + minor in _NATIVE_CAPABILITIES and _refusal("triton", device) is None:
+        if _triton_is_native(10 * major + minor) and _refusal("triton", device) is None:
             return "triton"
     return _fastest(device)
 
@@ -131,7 +142,7 @@ def _suits_fp4_tensor_cores(problem: LinearProblem) -> bool:
 
 def triton_takes_over(problem: LinearProblem, capability: int) -> bool:
     """Whether `problem` goes to the triton back end on an NVIDIA chip of this capability."""
-    return capability in _NATIVE_CAPABILITIES and _suits_fp4_tensor_cores(problem)
+    return _suits_fp4_tensor_cores(problem) and _triton_is_native(capability)
 
 
 def choose_for_linear(problem: LinearProblem, name: str | None = None) -> Backend:

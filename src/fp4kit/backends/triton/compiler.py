@@ -15,16 +15,17 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 from fp4kit.backends import debug
 from fp4kit.backends.operands import ALIGNMENT
-from fp4kit.backends.triton.launch import Kernel
+from fp4kit.backends.triton.launch import Descriptor, Kernel
 from fp4kit.backends.triton.targets import Target
 
-_POINTER_TYPES = {
-    torch.uint8: "*u8",
-    torch.bfloat16: "*bf16",
-    torch.float16: "*fp16",
-    torch.float32: "*fp32",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
+_ELEMENT_TYPES = {
+    torch.uint8: "u8",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.int32: "i32",
+    torch.int64: "i64",
 }
 _HASH_DIGITS = 12
 _lock = threading.Lock()  # Triton's choice of cache is global.
@@ -37,10 +38,12 @@ def _source(kernel: Kernel) -> Any:
     for position, pointer in enumerate(kernel.pointers):
         if pointer is None:
             constants[names[position]] = None
-            continue
-        signature[names[position]] = _POINTER_TYPES[pointer.dtype]
-        if pointer.aligned:
-            attributes[position,] = [["tt.divisibility", ALIGNMENT]]
+        elif isinstance(pointer, Descriptor):
+            signature[names[position]] = f"tensordesc<{_ELEMENT_TYPES[pointer.dtype]}{list(pointer.box)}>"
+        else:
+            signature[names[position]] = f"*{_ELEMENT_TYPES[pointer.dtype]}"
+            if pointer.aligned:
+                attributes[position,] = [["tt.divisibility", ALIGNMENT]]
     source = GluonASTSource if kernel.function.is_gluon() else ASTSource
     return source(kernel.function, signature, constants, attributes)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,7 +13,7 @@ from fp4kit.backends.triton import views
 from fp4kit.backends.triton.kernels import conversions as kernels
 from fp4kit.backends.triton.launch import Buffer, Kernel, Launch, Pointer, Program, constants
 from fp4kit.backends.triton.launcher import Launcher
-from fp4kit.formats.layouts import ceil_div
+from fp4kit.formats.layouts import PLAIN, Layout, ceil_div
 from fp4kit.formats.packed import PackedTensor
 from fp4kit.formats.spec import NVFP4, Format
 
@@ -64,16 +64,29 @@ def fp8_program(x: Floats, result: Buffer) -> Program:
 
 
 def quantize_program(
-    x: Floats, format: Format, recipe: str, tensor_scale: Floats | None, *, in_hardware: bool = False
+    x: Floats,
+    format: Format,
+    recipe: str,
+    tensor_scale: Floats | None,
+    *,
+    in_hardware: bool = False,
+    scale_layout: Layout = PLAIN,
 ) -> Program:
-    """The program's two buffers are the plain codes and scales."""
+    """The program's two buffers are the plain codes, and the scales. It leaves their layout's padding unwritten."""
     batch, rows, k = x.shape
     codes = Buffer("quantized_codes", torch.uint8, (batch, rows, k // 2))
-    scales = Buffer("quantized_scales", torch.uint8, (batch, rows, k // format.block))
+    scales = Buffer(
+        "quantized_scales", torch.uint8, (batch, *scale_layout.stored_shape(rows, k // format.block, format))
+    )
+    result = views.contiguous_packed(format, k)
+    if not scale_layout.is_plain:
+        batch_stride = scales.shape[1] if batch > 1 else 0  # One matrix then has one kernel for any number of rows.
+        blocks = k // format.block
+        result = replace(result, scales=views.View(blocks, batch_stride, *scale_layout.addressing(blocks, format)))
     values = constants(
         x=x.view,
         tensor_scale=tensor_scale.view if tensor_scale else None,
-        result=views.contiguous_packed(format, k),
+        result=result,
         recipe=recipe,
         in_hardware=in_hardware,
         rows=_TILE_ROWS,

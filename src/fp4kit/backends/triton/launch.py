@@ -19,6 +19,21 @@ class Pointer:
 
 
 @dataclass(frozen=True)
+class Descriptor(Pointer):
+    """An argument that reaches the kernel as a TMA descriptor, from which each load takes one box."""
+
+    box: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The array that a descriptor covers. No binary depends on it."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Buffer:
     """Memory that each call allocates: scratch, or a result."""
 
@@ -56,6 +71,7 @@ class Launch:
     kernel: Kernel
     workgroups: int
     rows: int
+    extents: tuple[Extent, ...] = ()  # One for each descriptor. Those are the kernel's first parameters.
 
 
 @dataclass(frozen=True)

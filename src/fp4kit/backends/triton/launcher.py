@@ -11,10 +11,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fp4kit.backends.triton import targets
 from fp4kit.backends.triton.compiler import compile_kernel
-from fp4kit.backends.triton.launch import Kernel, Launch, Program
+from fp4kit.backends.triton.launch import Descriptor, Kernel, Launch, Program
 
 Tensors = Mapping[str, torch.Tensor | None]
 Enqueue = Callable[[list[torch.Tensor | None]], None]
@@ -26,6 +27,15 @@ def _compiled(kernel: Kernel, device: torch.device) -> Any:
     return compile_kernel(kernel, targets.target_of(device))
 
 
+def arguments(launch: Launch, tensors: list[torch.Tensor | None]) -> list[Any]:
+    """The addresses of the tensors, or their descriptors."""
+    values: list[Any] = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+    for position, (pointer, extent) in enumerate(zip(launch.kernel.pointers, launch.extents, strict=False)):
+        assert isinstance(pointer, Descriptor)
+        values[position] = TensorDescriptor(tensors[position], extent.shape, extent.strides, list(pointer.box))
+    return values
+
+
 def bind_launch(launch: Launch, device: torch.device) -> Enqueue:
     kernel = launch.kernel
     with torch.cuda.device(device):
@@ -35,7 +45,9 @@ def bind_launch(launch: Launch, device: torch.device) -> Enqueue:
 
     def enqueue(tensors: list[torch.Tensor | None]) -> None:
         with torch.cuda.device(device):
-            start(*[None if tensor is None else tensor.data_ptr() for tensor in tensors], *rest)
+            if launch.extents:
+                torch.cuda.set_device(device)  # Encoding a descriptor needs a context, which a new thread lacks.
+            start(*arguments(launch, tensors), *rest)
 
     return enqueue
 

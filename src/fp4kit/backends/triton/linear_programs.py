@@ -7,14 +7,15 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from fp4kit.backends.interface import LinearProblem, Packed
-from fp4kit.backends.triton import gfx950_gemm, views
+from fp4kit.backends.triton import gfx950_gemm, tma, views
 from fp4kit.backends.triton.conversions import Floats, fp8_program, quantize_program, row_amax_program, row_scales
 from fp4kit.backends.triton.kernels.gated_gemm import gated_gemm, gated_reduce_split_k
 from fp4kit.backends.triton.kernels.gemm import gemm, reduce_split_k
+from fp4kit.backends.triton.kernels.tma_gemm import tma_gemm
 from fp4kit.backends.triton.launch import Buffer, Kernel, Launch, Pointer, Program, constants
 from fp4kit.backends.triton.plans import Plan
 from fp4kit.backends.triton.targets import Target
-from fp4kit.formats.layouts import ceil_div
+from fp4kit.formats.layouts import PLAIN, ceil_div
 from fp4kit.formats.spec import FORMATS, NVFP4
 
 _SUMMED_COLUMNS = 512
@@ -33,6 +34,7 @@ class Loop:
     ragged_k: bool
     quantizes_x: bool
     in_hardware: bool
+    signed_scales: bool = False  # A scale may be negative, and the matrix unit takes no sign.
 
     @property
     def within_rows(self) -> Loop:
@@ -77,11 +79,13 @@ def activations_of(problem: LinearProblem, plan: Plan, target: Target) -> Activa
     if format == NVFP4 and token_scale is None:
         found = Buffer("token_scale", torch.float32, (problem.batch, problem.m, 1))
         prepass, token_scale = row_amax_program(source, found, as_scale=True), Floats.of(found)
+    in_hardware, layout = _quantizes_in_hardware(target), tma.x_of(problem).scale_layout if plan.tma else PLAIN
     quantizing = quantize_program(
-        source, format, format.recipes[0], token_scale, in_hardware=_quantizes_in_hardware(target)
+        source, format, format.recipes[0], token_scale, in_hardware=in_hardware, scale_layout=layout
     )
     codes, scales = (buffer.pointer for buffer in quantizing.buffers)
-    return Activations(views.contiguous_packed(format, problem.k), codes, scales, token_scale, prepass + quantizing)
+    operand = views.operand(tma.x_of(problem), *shape[1:]) if plan.tma else views.contiguous_packed(format, problem.k)
+    return Activations(operand, codes, scales, token_scale, prepass + quantizing)
 
 
 def output_of(problem: LinearProblem, token_scale: Floats | None) -> tuple[views.Output, tuple[Pointer | None, ...]]:
@@ -115,6 +119,7 @@ def loop_of(
         ragged_k=problem.k % (plan.split_k * plan.tile_k) != 0,
         quantizes_x=problem.activations is not None and not plan.prequantized,
         in_hardware=_quantizes_in_hardware(target),
+        signed_scales=plan.native and problem.weight.format == NVFP4,
     )
     weight = (Pointer(name, torch.uint8, problem.weight.aligned) for name in ("codes", "scales"))
     return loop, (x.values, x.scales, *weight)
@@ -138,17 +143,42 @@ def _gemm_launch(
     return Launch(kernel, plan.workgroups(problem), problem.m)
 
 
+def _tma_gemm_launch(
+    problem: LinearProblem,
+    plan: Plan,
+    target: Target,
+    x: Activations,
+    output: views.Output,
+    output_pointers: tuple[Pointer | None, ...],
+) -> Launch:
+    assert x.scales is not None
+    tokens, weight = tma.x_of(problem), problem.weight
+    pointers = (
+        *tma.descriptors(x.values.name, x.scales.name, tokens, plan.tile_k),
+        *tma.descriptors("codes", "scales", weight, plan.tile_k),
+        *(tma.descriptors("up_codes", "up_scales", weight, plan.tile_k) if problem.separate_up else (None, None)),
+    )
+    extents = (
+        *tma.extents(tokens, problem.batch, problem.m, problem.k),
+        *tma.extents(weight, problem.batch, problem.stored_rows, problem.k) * (2 if problem.separate_up else 1),
+    )
+    values = constants(loop=tma.loop_of(plan, problem.k, weight.format, target), output=output, gate=problem.gate)
+    kernel = Kernel(tma_gemm, (*pointers, *output_pointers), values, plan.warps, plan.stages)
+    return Launch(kernel, plan.workgroups(problem), problem.m, extents)
+
+
 def linear_program(problem: LinearProblem, plan: Plan | gfx950_gemm.Gfx950Plan, target: Target) -> Program:
     if isinstance(plan, gfx950_gemm.Gfx950Plan):
         return gfx950_gemm.program(problem, plan)
     x = activations_of(problem, plan, target)
     output, pointers = output_of(problem, x.token_scale)
+    gemm_launch = _tma_gemm_launch if plan.tma else _gemm_launch
     if plan.split_k == 1:
-        return x.prepass + Program((_gemm_launch(problem, plan, target, x, output, pointers),))
+        return x.prepass + Program((gemm_launch(problem, plan, target, x, output, pointers),))
 
     partial = Buffer("partials", torch.float32, (problem.batch * plan.split_k, problem.m, problem.n))
     view = views.contiguous(problem.n)
-    multiply = _gemm_launch(problem, plan, target, x, views.Output(view), (partial.pointer, None, None, None))
+    multiply = gemm_launch(problem, plan, target, x, views.Output(view), (partial.pointer, None, None, None))
     values = constants(partials=view, output=output, split_k=plan.split_k, columns=_SUMMED_COLUMNS)
     function = reduce_split_k
     if problem.gate:

@@ -7,8 +7,8 @@ chip. They are estimates, and have not been fitted to measurements.
 from __future__ import annotations
 
 from fp4kit.backends.interface import LinearProblem
-from fp4kit.backends.triton import gfx950_gemm
-from fp4kit.backends.triton.plans import Plan, candidates, token_bytes
+from fp4kit.backends.triton import gfx950_gemm, tma
+from fp4kit.backends.triton.plans import Plan, candidates, plans_with, token_bytes
 from fp4kit.backends.triton.targets import Target
 from fp4kit.formats.layouts import ceil_div
 
@@ -48,7 +48,15 @@ def cost(problem: LinearProblem, plan: Plan, target: Target) -> float:
     return cycles
 
 
+def choose_tma_plan(problem: LinearProblem, target: Target) -> Plan | None:
+    """The best plan of the TMA kernel, if it can serve. Without FP4 tensor cores it has the portable multiply."""
+    plans = plans_with(tma.tilings(problem, target), problem)
+    return min(plans, key=lambda plan: cost(problem, plan, target), default=None)
+
+
 def choose_plan(problem: LinearProblem, target: Target) -> Plan | gfx950_gemm.Gfx950Plan:
     if plan := gfx950_gemm.choose_plan(problem, target):
         return plan
+    if target.native_formats and (by_tma := choose_tma_plan(problem, target)):
+        return by_tma
     return min(candidates(problem, target), key=lambda plan: cost(problem, plan, target))

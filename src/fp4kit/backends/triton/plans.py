@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -31,6 +31,7 @@ class Plan:
     mfma_size: int = 0
     split_k: int = 1
     prequantized: bool = False  # A launch of its own quantizes the activations first.
+    tma: bool = False  # The kernel is that of kernels/tma_gemm.py.
 
     @property
     def can_quantize_in_registers(self) -> bool:
@@ -46,6 +47,7 @@ class Plan:
     def summary(self) -> str:
         words = ["native" if self.native else "portable", f"{self.tile_m}x{self.tile_n}x{self.tile_k}"]
         options = {
+            "TMA": self.tma,
             "swap-AB": self.swap_ab,
             f"split-K {self.split_k}": self.split_k > 1,
             "prequantized": self.prequantized,
@@ -105,7 +107,12 @@ def _prequantized_choices(problem: LinearProblem, tiling: Plan) -> tuple[bool, .
 
 
 def candidates(problem: LinearProblem, target: Target) -> Iterator[Plan]:
-    for tiling in _tilings(problem, target):
+    """The plans of the general kernel."""
+    return plans_with(_tilings(problem, target), problem)
+
+
+def plans_with(tilings: Iterable[Plan], problem: LinearProblem) -> Iterator[Plan]:
+    for tiling in tilings:
         k_tiles = tiling.k_tiles(problem.k)
         # These leave no workgroup without a tile of K.
         splits = [split for split in range(1, _MOST_SPLIT_K + 1) if (split - 1) * ceil_div(k_tiles, split) < k_tiles]

@@ -6,11 +6,15 @@ import functools
 from dataclasses import dataclass
 
 import torch
+import triton
 
 from fp4kit.formats.spec import MXFP4, NVFP4, Format
 
 _OLDEST_CAPABILITY = 80  # Older GPUs have no bfloat16 tensor cores.
 _KIB = 1024
+# The Blackwell chips that the tests compile for, each with the oldest Triton that multiplies FP4 natively there.
+_OLDEST_NATIVE_TRITON = {"sm_100": (3, 6), "sm_103": (3, 6), "sm_120": (3, 6), "sm_121": (3, 8)}
+_TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 @dataclass(frozen=True)
@@ -34,19 +38,18 @@ class Target:
 
     @property
     def has_tensor_memory(self) -> bool:
-        return self.arch == "sm_100"
+        return self.arch in ("sm_100", "sm_103")
 
     @property
     def is_blackwell(self) -> bool:
-        """Only the two that the tests compile for count, because Triton 3.6 fails on native FP4 for sm_121."""
-        return self.arch in ("sm_100", "sm_120")
+        return self.arch in _OLDEST_NATIVE_TRITON
 
     @property
     def native_formats(self) -> tuple[Format, ...]:
         """The matrix units multiply these formats without decoding them."""
         if self.arch == "gfx950":
             return (MXFP4,)
-        return (MXFP4, NVFP4) if self.is_blackwell else ()
+        return (MXFP4, NVFP4) if self.is_blackwell and _OLDEST_NATIVE_TRITON[self.arch] <= _TRITON else ()
 
 
 # One well-known chip of each architecture, to plan for when there is no GPU to ask.
@@ -60,9 +63,16 @@ TARGETS = {
         Target("sm_89", 128, 99 * _KIB),  # RTX 4090
         Target("sm_90", 132, 227 * _KIB),  # H100
         Target("sm_100", 148, 227 * _KIB),  # B200
+        Target("sm_103", 148, 227 * _KIB),  # B300
         Target("sm_120", 170, 99 * _KIB),  # RTX 5090
+        Target("sm_121", 48, 99 * _KIB),  # DGX Spark
     )
 }
+
+
+def has_native_fp4(capability: int) -> bool:
+    target = TARGETS.get(f"sm_{capability}")
+    return bool(target and target.native_formats)
 
 
 @functools.cache

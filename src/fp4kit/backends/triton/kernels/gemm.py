@@ -6,21 +6,23 @@ import triton.language as tl
 from fp4kit.backends.triton.kernels.floats import MXFP4_BLOCK
 from fp4kit.backends.triton.kernels.mma import decoded, multiply_floats, multiply_packed
 from fp4kit.backends.triton.kernels.recipes import quantize_mxfp4
+from fp4kit.backends.triton.kernels.signs import any_negative, with_unsigned_scales
 from fp4kit.backends.triton.kernels.tiles import load_packed, load_row_values, load_tile, locate_tile, store_tile
+
+_SCANNED_TOGETHER = tl.constexpr(4)  # Tiles of scales, whose loads then overlap.
 
 
 @triton.jit
-def accumulate(
+def _main_loop(
     x: tl.tuple,
     weight: tl.tuple,
     x_place: tl.tuple,
     weight_place: tl.tuple,
     first_k_tile: tl.tensor,
     LOOP: tl.constexpr,
+    MOVES_SIGNS: tl.constexpr,
 ) -> tl.tensor:
-    """The main loop, which fills `tile_m` by `tile_n` float32 accumulators. Each operand is (values, scales).
-
-    Each iteration loads `tile_k` elements of both operands from where the caller has them. With `quantizes_x` it
+    """Each iteration loads `tile_k` elements of both operands from where the caller has them. With `quantizes_x` it
     quantizes the activations to MXFP4 in registers. A native plan then hands both tiles to the matrix unit packed, and
     a portable one decodes them to bfloat16 first.
     """
@@ -35,7 +37,7 @@ def accumulate(
     X_BLOCK: tl.constexpr = MXFP4_BLOCK if LOOP.quantizes_x else X.block
 
     acc = tl.zeros((TILE_N, TILE_M) if PLAN.swap_ab else (TILE_M, TILE_N), tl.float32)
-    for turn in range(LOOP.k_tiles):
+    for turn in tl.range(LOOP.k_tiles, num_stages=1 if MOVES_SIGNS else None):
         k_tile = first_k_tile + turn
         if X.scales is None:
             tokens = load_tile(
@@ -48,6 +50,8 @@ def accumulate(
         weights = load_packed(
             weight[0], weight[1], WEIGHT, weight_place, k_tile, TILE_N, TILE_K, LOOP.ragged_n, RAGGED_K
         )
+        if MOVES_SIGNS:
+            tokens, weights = with_unsigned_scales(tokens), with_unsigned_scales(weights)
         if PLAN.native:
             acc = multiply_packed(acc, tokens, weights, WEIGHT.block, PLAN.swap_ab)
         else:
@@ -56,6 +60,56 @@ def accumulate(
             acc = multiply_floats(acc, tokens, decoded(weights, WEIGHT.block), PLAN.swap_ab)
     if PLAN.swap_ab:
         acc = acc.T
+    return acc
+
+
+@triton.jit
+def _has_negative_scale(
+    scales: tl.tensor,
+    VIEW: tl.constexpr,
+    place: tl.tuple,
+    first_k_tile: tl.tensor,
+    ROWS: tl.constexpr,
+    RAGGED_ROWS: tl.constexpr,
+    LOOP: tl.constexpr,
+) -> tl.tensor:
+    BLOCKS: tl.constexpr = LOOP.plan.tile_k // LOOP.weight.block
+    seen = tl.zeros((ROWS, BLOCKS), tl.uint8)
+    for turn in tl.range(LOOP.k_tiles, loop_unroll_factor=_SCANNED_TOGETHER):
+        seen |= load_tile(scales, VIEW, place, (first_k_tile + turn) * BLOCKS, ROWS, BLOCKS, RAGGED_ROWS, LOOP.ragged_k)
+    return any_negative(seen)
+
+
+@triton.jit
+def accumulate(
+    x: tl.tuple,
+    weight: tl.tuple,
+    x_place: tl.tuple,
+    weight_place: tl.tuple,
+    first_k_tile: tl.tensor,
+    LOOP: tl.constexpr,
+) -> tl.tensor:
+    """Fills `tile_m` by `tile_n` float32 accumulators. Each operand is (values, scales).
+
+    signs.py explains the second loop.
+    """
+    acc = _main_loop(x, weight, x_place, weight_place, first_k_tile, LOOP, False)
+    if LOOP.signed_scales:
+        negative = _has_negative_scale(
+            weight[1],
+            tl.constexpr(LOOP.weight.scales),
+            weight_place,
+            first_k_tile,
+            LOOP.plan.tile_n,
+            LOOP.ragged_n,
+            LOOP,
+        )
+        if not LOOP.plan.prequantized:
+            negative |= _has_negative_scale(
+                x[1], tl.constexpr(LOOP.x.scales), x_place, first_k_tile, LOOP.plan.tile_m, LOOP.ragged_m, LOOP
+            )
+        if negative:
+            acc = _main_loop(x, weight, x_place, weight_place, first_k_tile, LOOP, True)
     return acc
 
 
@@ -75,7 +129,7 @@ def scale_and_bias(
 
 
 @triton.jit
-def _epilogue(
+def epilogue(
     acc: tl.tensor, pointers: tl.tuple, OUTPUT: tl.constexpr, place: tl.tuple, first_n: tl.tensor, RAGGED: tl.constexpr
 ) -> None:
     out, token_scale, weight_scale, bias = pointers
@@ -120,7 +174,7 @@ def gemm(
     N: tl.constexpr = OUTPUT.out.width
     matrix, out_matrix, first_m, first_n, first_k_tile = locate_work(m, N, LOOP)
     acc = accumulate((x, x_scales), (codes, scales), (matrix, first_m, m), (matrix, first_n, N), first_k_tile, LOOP)
-    _epilogue(acc, (out, token_scale, weight_scale, bias), OUTPUT, (out_matrix, first_m, m), first_n, LOOP.ragged_m)
+    epilogue(acc, (out, token_scale, weight_scale, bias), OUTPUT, (out_matrix, first_m, m), first_n, LOOP.ragged_m)
 
 
 @triton.jit
@@ -152,4 +206,4 @@ def reduce_split_k(
 ) -> None:
     """A workgroup adds the `SPLIT_K` partial accumulators of `COLUMNS` results of one token, in a fixed order."""
     acc, place, first_n = sum_partials(partials, m, PARTIALS, SPLIT_K, COLUMNS)
-    _epilogue(acc, (out, token_scale, weight_scale, bias), OUTPUT, place, first_n, False)
+    epilogue(acc, (out, token_scale, weight_scale, bias), OUTPUT, place, first_n, False)

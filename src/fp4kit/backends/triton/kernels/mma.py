@@ -13,20 +13,16 @@ _BFLOAT16_FIELDS = tl.constexpr(-(1 << 16))
 
 
 @triton.jit
-def with_unsigned_scales(codes: tl.tensor, scales: tl.tensor) -> tl.tuple:
-    """Blackwell's E4M3 scales have no sign, so that of a negative one moves to its block's codes."""
-    blocks = codes.reshape(scales.shape[0], scales.shape[1], codes.shape[1] // scales.shape[1])
-    blocks ^= ((scales >> 7) * 0x88)[:, :, None]
-    return blocks.reshape(codes.shape), (scales & 0x7F).to(tl.float8e4nv, bitcast=True)
-
-
-@triton.jit
 def multiply_packed(
     acc: tl.tensor, left: tl.tuple, right: tl.tuple, BLOCK: tl.constexpr, SWAP_AB: tl.constexpr
 ) -> tl.tensor:
-    """Codes and scales go to the matrix unit as they are: scaled MFMA on gfx950, block-scaled MMA on Blackwell."""
+    """Codes and scales go to the matrix unit as they are: scaled MFMA on gfx950, block-scaled MMA on Blackwell.
+
+    No E4M3 scale may be negative. signs.py says how the callers see to that.
+    """
     if BLOCK != MXFP4_BLOCK:
-        left, right = with_unsigned_scales(left[0], left[1]), with_unsigned_scales(right[0], right[1])
+        left = left[0], left[1].to(tl.float8e4nv, bitcast=True)
+        right = right[0], right[1].to(tl.float8e4nv, bitcast=True)
     if SWAP_AB:
         acc = tl.dot_scaled(right[0], right[1], "e2m1", left[0].T, left[1], "e2m1", acc)
     else:

@@ -6,11 +6,12 @@ import torch
 from fp4kit import FP4Tensor, linear, quantize, tasks
 from fp4kit.ops import dispatch
 from support.makers import random_bytes, random_fp4
-from support.tasks import nvfp4_gemv_data
+from support.tasks import nvfp4_gemm_data, nvfp4_gemv_data
 
 X, OUT, ONE = torch.zeros(3, 64), torch.zeros(3, 8), torch.ones(())
 W, NV, STACK = random_fp4("mxfp4", (8, 64)), random_fp4("nvfp4", (8, 48)), random_fp4("mxfp4", (2, 8, 64))
 CODES, SCALES = random_bytes((8, 32)), random_bytes((8, 2))
+GEMM = nvfp4_gemm_data(4, 8, 64, "cpu")
 
 
 def wrap(codes=CODES, scales=SCALES, format="mxfp4", **options):
@@ -43,6 +44,7 @@ TYPE_ERRORS = {
     "out has dtype torch.float32; expected torch.float16": lambda: linear(X, W, out=OUT, out_dtype=torch.float16),
     r"data is a Tensor; expected the tuple \(A, B": lambda: tasks.mxfp4_mm(X),
     "a is a NoneType; expected a torch.Tensor": lambda: tasks.nvfp4_gemv([None] * 7),
+    "abc is a Tensor; expected a list": lambda: tasks.nvfp4_group_gemm((X, [], [], [])),
 }
 VALUE_ERRORS = {
     "format is 'fp4'; expected 'mxfp4' or 'nvfp4'": lambda: quantize(X, "fp4"),
@@ -89,6 +91,13 @@ VALUE_ERRORS = {
     "out is on device meta; expected cpu": lambda: linear(X, W, out=OUT.to("meta")),
     r"out has .* strides \(0, 1\); expected no overlap": lambda: linear(X, W, out=OUT[0].expand(3, 8)),
     "backend is 'metal'; expected 'cuda' or 'triton' or 'cpu' or 'reference'": lambda: linear(X, W, backend="metal"),
+    r"data has 7 entries; expected \(a, b1": lambda: tasks.nvfp4_dual_gemm(GEMM),
+    r"sfb_permuted has shape \(8, 4, 1\); expected \(32, 4, 1, 4, 1, 1\)": lambda: tasks.nvfp4_gemm(
+        (*GEMM[:5], GEMM[3], GEMM[6])
+    ),
+    r"out has shape \(1, 2, 8\); expected \(1, 4, 8\)": lambda: tasks.nvfp4_gemm((*GEMM[:6], GEMM[6][:2])),
+    "permuted_scales has 0 items; expected 1": lambda: tasks.nvfp4_group_gemm(([GEMM[:3]], [], [], [])),
+    r"abc\[0\] has 2 entries": lambda: tasks.nvfp4_group_gemm(([GEMM[:2]], [], [GEMM[4:6]], [])),
     r"data has 2 entries; expected \(a, b": lambda: tasks.nvfp4_gemv((X, X)),
     r"c has shape \(3, 8\); expected \[rows": lambda: tasks.nvfp4_gemv((*nvfp4_gemv_data(8, 64, 1, "cpu")[:6], OUT)),
 }

@@ -8,9 +8,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import fp4kit
 from fp4kit import FP4Tensor
+from fp4kit.tasks.catalog import TASKS
 from support.contract import assert_same_bits
 from support.makers import ACTIVATIONS, random_floats, random_fp4, random_scale
-from support.tasks import mxfp4_mm_data, nvfp4_gemv_data
+from support.tasks import assert_task_result, mxfp4_mm_data, nvfp4_gemv_data, task_data
 
 
 @pytest.fixture(autouse=True)
@@ -101,6 +102,12 @@ def test_tasks(device):
     data = nvfp4_gemv_data(128, 256, 2, device)
     assert _compiled(fp4kit.tasks.nvfp4_gemv)(data) is data[-1]
     assert_same_bits(data[-1].clone(), fp4kit.tasks.nvfp4_gemv(data))
+
+
+@pytest.mark.parametrize("name", ["nvfp4-gemm", "nvfp4-dual-gemm", "nvfp4-group-gemm"])
+def test_the_gemm_tasks(device, name):
+    data = task_data(name, ((4, 128, 256), (8, 128, 256)) if "group" in name else (4, 128, 256), device)
+    assert_task_result(name, data, _compiled(TASKS[name].function)(data))
 
 
 def test_inductor(device):

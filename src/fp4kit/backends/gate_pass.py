@@ -11,12 +11,16 @@ from fp4kit.backends.interface import BindLinear, BoundLinear, Dense, LinearProb
 from fp4kit.formats.packed import PackedTensor
 
 
+def ungated(problem: LinearProblem) -> LinearProblem:
+    """The GEMM that comes first. Separate gate and up rows take one each, into a half that can start anywhere."""
+    strides = (problem.m * problem.n if problem.batch > 1 else 0, problem.n, 1)
+    projected = Dense(torch.float32, strides, aligned=not problem.separate_up)
+    return replace(problem, n=problem.stored_rows, out=projected, gate=None, separate_up=False)
+
+
 def bind_gate_pass(problem: LinearProblem, bind_linear: BindLinear) -> BoundLinear:
-    gate, (batch, m, n) = problem.gate, (problem.batch, problem.m, problem.n)
+    gate, project = problem.gate, bind_linear(ungated(problem))
     assert gate is not None
-    # Separate gate and up rows each fill half of the columns, and the second half can start anywhere.
-    halves = Dense(torch.float32, (m * n if batch > 1 else 0, n, 1), aligned=not problem.separate_up)
-    project = bind_linear(replace(problem, n=problem.stored_rows, out=halves, gate=None, separate_up=False))
 
     @torch.no_grad()
     def run(
@@ -27,7 +31,7 @@ def bind_gate_pass(problem: LinearProblem, bind_linear: BindLinear) -> BoundLine
         out: torch.Tensor,
         up: PackedTensor | None = None,
     ) -> None:
-        projected = torch.empty((*out.shape[:-1], n), dtype=torch.float32, device=problem.device)
+        projected = torch.empty((*out.shape[:-1], problem.n), dtype=torch.float32, device=problem.device)
         project(x, weight, bias, input_scale, projected[..., : problem.stored_rows])
         if up is not None:
             project(x, up, bias, input_scale, projected[..., problem.stored_rows :])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -100,6 +100,8 @@ class BoundLinear(Protocol):
 
 
 BindLinear = Callable[[LinearProblem], BoundLinear]
+BoundGroups = Callable[[Sequence[tuple[PackedTensor, PackedTensor, torch.Tensor]]], None]
+"""Takes `(x, weight, out)` for each of several problems. No `out` overlaps any other tensor."""
 
 
 @dataclass(frozen=True)
@@ -196,3 +198,16 @@ class Backend(Protocol):
         """`tensor` has one batch axis at most."""
 
     def prepare(self, tensor: AnyPacked) -> AnyPacked: ...
+
+
+@runtime_checkable
+class JoinsGroups(Protocol):
+    """A back end has this too if it can run independent problems faster together than one by one."""
+
+    __name__: str
+
+    def bind_groups(self, problems: Sequence[LinearProblem]) -> BoundGroups:
+        """Each has a packed x, no bias and no gate, and all are on one device."""
+
+    def describe_groups(self, problems: Sequence[LinearProblem]) -> str:
+        """One line that says what will run."""

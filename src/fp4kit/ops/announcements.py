@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import ParamSpec
 
 from fp4kit.backends import debug
-from fp4kit.backends.interface import Backend, LinearProblem, MoEProblem
+from fp4kit.backends.interface import Backend, BoundGroups, JoinsGroups, LinearProblem, MoEProblem
 from fp4kit.formats.spec import Format
 
 _Operands = ParamSpec("_Operands")
 
 
-def _name(backend: Backend) -> str:
+def _name(backend: Backend | JoinsGroups) -> str:
     return backend.__name__.rpartition(".")[2]
 
 
@@ -38,8 +38,16 @@ def announced(
     """`run` itself while debugging is off, so that a call pays nothing."""
     if debug.folder() is None:
         return run
-    message = f"{_call(problem)} on {_name(backend)}: {backend.describe_plan(problem)}"
+    return _aloud(f"{_call(problem)} on {_name(backend)}: {backend.describe_plan(problem)}", run)
 
+
+def announced_groups(backend: JoinsGroups, problems: Sequence[LinearProblem], run: BoundGroups) -> BoundGroups:
+    if debug.folder() is None:
+        return run
+    return _aloud(f"{', '.join(map(_call, problems))} on {_name(backend)}: {backend.describe_groups(problems)}", run)
+
+
+def _aloud(message: str, run: Callable[_Operands, None]) -> Callable[_Operands, None]:
     def run_aloud(*operands: _Operands.args, **keywords: _Operands.kwargs) -> None:
         debug.say(message)
         run(*operands, **keywords)

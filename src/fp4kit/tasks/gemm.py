@@ -10,7 +10,7 @@ import torch
 from fp4kit.backends.interface import Dense, LinearProblem
 from fp4kit.formats.layouts import NVIDIA_SCALES
 from fp4kit.formats.spec import NVFP4
-from fp4kit.ops.linear import linear
+from fp4kit.ops.linear.fused import grouped_linear
 from fp4kit.tasks.data import batch_first, check_entries, with_permuted_scales
 from fp4kit.tasks.record import GPU, Shape, Task, plain_operand
 
@@ -22,7 +22,7 @@ def nvfp4_gemm(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """
     check_entries("data", data, ("a", "b", "sfa", "sfb", "sfa_permuted", "sfb_permuted", "c"))
     a, b, _, _, sfa, sfb, c = data
-    linear(with_permuted_scales("a", a, sfa), with_permuted_scales("b", b, sfb), out=batch_first("c", c))
+    grouped_linear([with_permuted_scales("a", a, sfa)], [with_permuted_scales("b", b, sfb)], [batch_first("c", c)])
     return c
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fp4kit.backends.cuda.gemm import DENSE, Grouping, Quantization, x_args, x_tensor_scale
+from fp4kit.backends.cuda.gemm import DENSE, Grouping, Quantization, x_operand, x_tensor_scale
 from fp4kit.backends.cuda.jit.config import KERNELS, Config, CppType
 from fp4kit.backends.cuda.jit.launch import Launch
 from fp4kit.backends.cuda.jit.params import Pointer
@@ -16,8 +16,8 @@ from fp4kit.backends.cuda.operands import (
     VECTOR_BYTES,
     Arithmetic,
     PackedArgs,
+    Parts,
     View,
-    operand_type,
     view,
 )
 from fp4kit.backends.cuda.plan import fitted
@@ -44,7 +44,7 @@ class ConvertXConfig(Config):
 
 
 class ConvertXParams(NamedTuple):
-    x: View | PackedArgs
+    x: View | PackedArgs | Parts
     given_scale: View
     converted: Pointer
     token_factors: Pointer
@@ -110,26 +110,28 @@ class ConvertX:
 
     def launch(self) -> Launch:
         problem, grouping = self.problem, self.grouping
+        x_type, x = x_operand(problem, grouping)
         config = ConvertXConfig(
-            x=operand_type(problem.x, problem.k),
+            x=x_type,
             operand=FLOAT_TYPES[self.arithmetic.dtype],
             nibbles=CppType("PlainNibbles" if self.for_plain_nibbles else "RepackedNibbles"),
             quantization=Quantization.of(problem),
             terms=self.arithmetic.terms,
-            is_grouped=not grouping.is_dense,
-            sorts_x=grouping.needs_x_sorted,
+            is_grouped=grouping.sources is not None,
+            sorts_x=grouping.needs_x_sorted(problem),
             threads=min(round_up(self.chunks, WARP_SIZE), _MOST_THREADS),
         )
         params = ConvertXParams(
-            x=x_args(problem.x, grouping.pointers),
+            x=x,
             given_scale=x_tensor_scale(problem, grouping.pointers),
             converted=grouping.pointers.scratch,
             token_factors=self.token_factors,
             chunk_factors=self.chunk_factors,
-            sources=grouping.routing.sources,
+            sources=grouping.sources,
             tokens=problem.m,
         )
-        return Launch(config, params, self._tokens, config.threads, shares_sms=True)
+        ctas = sum(group.tokens for group in grouping.groups) or self._tokens  # Listed groups leave padding unwritten.
+        return Launch(config, params, ctas, config.threads, shares_sms=True)
 
 
 def converting_cost(problem: LinearProblem, written_bytes: int) -> float:

@@ -12,8 +12,21 @@ import torch
 
 from fp4kit.backends.cuda.jit.config import CppType
 from fp4kit.backends.cuda.jit.params import Pointer
-from fp4kit.backends.cuda.operands import FLOAT_TYPES, TILE_K, PackedArgs, View, float_type_code, packed_args, view
-from fp4kit.backends.gates import Gate, GeGLU, SquaredReLU, SwiGLU
+from fp4kit.backends.cuda.operands import (
+    FLOAT_TYPES,
+    NO_TENSOR,
+    PAST_ANY_INDEX,
+    TILE_K,
+    PackedArgs,
+    Parts,
+    StackedPart,
+    View,
+    float_type_code,
+    operand_type,
+    packed_args,
+    view,
+)
+from fp4kit.backends.gates import GeGLU, SquaredReLU, SwiGLU
 from fp4kit.backends.interface import Dense, LinearProblem, Packed, Strides
 from fp4kit.formats.layouts import ceil_div
 
@@ -58,33 +71,43 @@ class ScheduleKind(enum.Enum):
     INDEXED = "Indexed"
     SLOT = "Slot"
     SLOT_SUM = "SlotSum"
+    LISTED = "Listed"
+
+
+class Group(NamedTuple):
+    """One product of a listed schedule. kernels/scheduler/group_list.cuh explains the members."""
+
+    out: Pointer | None
+    first_token: int
+    tokens: int
+    first_token_tile: int
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """What sets one of a mixture of experts' grouped GEMMs apart from a dense GEMM.
+    """What sets a grouped GEMM apart from a dense one: either of a mixture of experts, or that of a list of groups.
 
-    A grouped GEMM's problem has a batch of one and a token for each slot. Its weight keeps the experts' stride.
+    A grouped GEMM's problem has a batch of one, and the tokens of all groups. A weight of experts keeps their stride.
     """
 
     schedule: ScheduleKind
     token_tiles: int = 0  # No routing can fill more tiles than this.
-    routing: RoutingArgs = RoutingArgs()  # noqa: RUF009 (it is immutable)
+    routing: RoutingArgs | Parts = RoutingArgs()  # noqa: RUF009 (it is immutable)
     pointers: GemmPointers = GemmPointers()  # noqa: RUF009
-    gate: Gate | None = None  # Only the first grouped GEMM has one, and its x is the caller's.
+    groups: tuple[Group, ...] = ()  # Those of a listed schedule. The names of each one's pointers end in its number.
 
     @property
     def is_dense(self) -> bool:
         return self.schedule == ScheduleKind.DENSE
 
     @property
-    def needs_x_sorted(self) -> bool:
-        """Whether `convert_x` must first copy the caller's tokens into the order of the positions."""
-        return self.schedule == ScheduleKind.SORTED and self.gate is not None
+    def sources(self) -> Pointer | None:
+        """A mixture of experts' table of each position's token and expert."""
+        return self.routing.sources if isinstance(self.routing, RoutingArgs) else None
 
-    def gate_rows(self, n: int) -> int:
-        """How many gate rows the weight stores ahead of its up rows."""
-        return n // 2 if self.gate and self.gate._has_halves else 0
+    def needs_x_sorted(self, problem: LinearProblem) -> bool:
+        """Whether `convert_x` must first copy the caller's tokens into the order of the positions."""
+        return self.schedule == ScheduleKind.SORTED and problem.gate is not None
 
     def tiles_along_m(self, problem: LinearProblem, tile_m: int) -> int:
         return self.token_tiles or problem.batch * ceil_div(problem.m, tile_m)
@@ -110,6 +133,22 @@ def x_args(x: Dense | Packed, pointers: GemmPointers) -> View | PackedArgs:
     return view(pointers.x, x.strides) if isinstance(x, Dense) else packed_args(x, pointers.x, pointers.x_scales)
 
 
+def _listed(operand: Packed, codes: Pointer, scales: Pointer, grouping: Grouping) -> list[PackedArgs]:
+    numbers = range(len(grouping.groups))
+    return [packed_args(operand, Pointer(f"{codes.name}_{i}"), Pointer(f"{scales.name}_{i}")) for i in numbers]
+
+
+def x_operand(problem: LinearProblem, grouping: Grouping) -> tuple[CppType, View | PackedArgs | Parts]:
+    x, pointers = problem.x, grouping.pointers
+    if not grouping.groups:
+        return operand_type(x, problem.k), x_args(x, pointers)
+    assert isinstance(x, Packed)
+    tensors = _listed(x, pointers.x, pointers.x_scales, grouping)
+    parts = [StackedPart(tensor, group.first_token) for tensor, group in zip(tensors, grouping.groups, strict=True)]
+    args = Parts.padded(parts, StackedPart(NO_TENSOR, PAST_ANY_INDEX))
+    return operand_type(x, problem.k, "StackedRows<kMostGroups>"), args
+
+
 def x_tensor_scale(problem: LinearProblem, pointers: GemmPointers) -> View:
     """The tensor scale that the caller gives with the activations."""
     strides = problem.x.tensor_scale_strides if isinstance(problem.x, Packed) else problem.input_scale_strides
@@ -118,6 +157,23 @@ def x_tensor_scale(problem: LinearProblem, pointers: GemmPointers) -> View:
 
 def weight_args(problem: LinearProblem, pointers: GemmPointers) -> PackedArgs:
     return packed_args(problem.weight, pointers.codes, pointers.scales)
+
+
+def weight_operand(problem: LinearProblem, grouping: Grouping) -> tuple[CppType, PackedArgs | Parts]:
+    weight, k, pointers = problem.weight, problem.k, grouping.pointers
+    if grouping.groups:
+        args = Parts.padded(_listed(weight, pointers.codes, pointers.scales, grouping), NO_TENSOR)
+        return operand_type(weight, k, "ListedMatrices<kMostGroups>"), args
+    if problem.separate_up:
+        gates, ups = weight_args(problem, pointers), packed_args(weight, Pointer("up_codes"), Pointer("up_scales"))
+        args = Parts((StackedPart(gates, 0), StackedPart(ups, problem.stored_rows)))
+        return operand_type(weight, k, "StackedRows<2>"), args
+    return operand_type(weight, k), weight_args(problem, pointers)
+
+
+def gate_rows(problem: LinearProblem) -> int:
+    """How many gate rows the weight stores ahead of its up rows."""
+    return problem.n // 2 if problem.gate and problem.gate._has_halves else 0
 
 
 class OutputArgs(NamedTuple):
@@ -138,8 +194,8 @@ def _gate_type(gate: SwiGLU | GeGLU) -> str:
     return f"SwiGlu<{bits}>"
 
 
-def output_type(problem: LinearProblem, gate: Gate | None = None) -> CppType:
-    element = FLOAT_TYPES[problem.out.dtype]
+def output_type(problem: LinearProblem) -> CppType:
+    element, gate = FLOAT_TYPES[problem.out.dtype], problem.gate
     if isinstance(gate, (SwiGLU, GeGLU)):
         return CppType(f"GatedOutput<{element}, {_gate_type(gate)}>")
     batch, row, column = problem.out.strides

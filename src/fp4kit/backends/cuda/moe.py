@@ -116,7 +116,7 @@ class MoELaunches:
         gate_up_pointers = pointers("gate_up", Pointer("x"), scratch.inner)
         down_pointers = pointers("down", scratch.inner, scratch.terms if plan.sorts else Pointer("out"))
         return (
-            GroupedGemm(gate_up, plan.gate_up, Grouping(*first, routing, gate_up_pointers, problem.gate)),
+            GroupedGemm(gate_up, plan.gate_up, Grouping(*first, routing, gate_up_pointers)),
             GroupedGemm(down, plan.down, Grouping(*second, routing, down_pointers)),
         )
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from fp4kit.backends.cuda.jit.config import CppType
-from fp4kit.backends.cuda.jit.params import Pointer
+from fp4kit.backends.cuda.jit.params import Params, Pointer
 from fp4kit.backends.interface import Dense, LinearProblem, Packed, Strides
 from fp4kit.formats.spec import NVFP4
 
@@ -19,8 +20,11 @@ TILE_K = 128
 MMA_ROWS = 16
 MMA_TOKENS = 8
 WGMMA_ROWS = 64
+MOST_GROUPS = 16  # This one is in kernels/scheduler/group_list.cuh.
+PAST_ANY_INDEX = 2**31 - 1
 
 VECTOR_BYTES = 16
+_WORD_BYTES = 4
 FLOAT_TYPES = {
     torch.bfloat16: CppType("Bf16"),
     torch.float16: CppType("Fp16"),
@@ -78,6 +82,16 @@ def _alignment(operand: Packed, *strides: int) -> int:
     return math.gcd(VECTOR_BYTES, *strides) if operand.aligned else 1
 
 
+def has_copyable_rows(operand: Packed) -> bool:
+    """Whether a row's codes are aligned vectors, one after the other, and its scales aligned words."""
+    (*of_codes, code_stride), (*of_scales, scale_stride) = operand.code_strides, operand.scale_strides
+    has_code_vectors = (
+        operand.code_layout.is_plain and code_stride == 1 and _alignment(operand, *of_codes) == VECTOR_BYTES
+    )
+    has_scale_words = operand.scale_layout.key in ("plain", "nvidia") and scale_stride == 1
+    return has_code_vectors and has_scale_words and _alignment(operand, *of_scales) >= _WORD_BYTES
+
+
 def _strided(operand: Packed, strides: Strides, widest: int) -> str:
     batch, row, column = strides
     return f"Strided<{row}, {column}, {min(_alignment(operand, batch, row), widest) if column == 1 else 1}>"
@@ -102,12 +116,14 @@ def _scale_layout(operand: Packed, k: int) -> str:
     return _strided(operand, operand.scale_strides, widest=2)
 
 
-def operand_type(operand: Dense | Packed, k: int) -> CppType:
+def operand_type(operand: Dense | Packed, k: int, args: str | None = None) -> CppType:
+    """`args` names a struct of kernels/fp4/tensor_lists.cuh, for an operand that is several allocations."""
     if isinstance(operand, Dense):
         return CppType(f"Dense<{FLOAT_TYPES[operand.dtype]}, {k}, {str(has_vectors(operand)).lower()}>")
     narrow = str(math.isfinite(scale_spread(operand))).lower()
     format = operand.format.name.capitalize()
-    return CppType(f"Packed<{format}, {_code_layout(operand, k)}, {_scale_layout(operand, k)}, {k}, {narrow}>")
+    layouts = f"{_code_layout(operand, k)}, {_scale_layout(operand, k)}"
+    return CppType(f"Packed<{format}, {layouts}, {k}, {narrow}{f', {args}' if args else ''}>")
 
 
 class View(NamedTuple):
@@ -118,10 +134,33 @@ class View(NamedTuple):
 
 
 class PackedArgs(NamedTuple):
-    codes: Pointer
-    scales: Pointer
+    codes: Pointer | None
+    scales: Pointer | None
     code_batch_stride: int
     scale_batch_stride: int
+
+
+class StackedPart(NamedTuple):
+    tensor: PackedArgs
+    first_row: int
+
+
+NO_TENSOR = PackedArgs(None, None, 0, 0)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A struct whose only member is the array `parts`."""
+
+    parts: tuple[Params, ...]
+
+    @staticmethod
+    def padded(groups: Sequence[Params], unused: Params) -> Parts:
+        """One kernel serves any number of groups."""
+        return Parts((*groups, *[unused] * (MOST_GROUPS - len(groups))))
+
+    def _asdict(self) -> dict[str, Params]:
+        return {f"parts[{i}]": part for i, part in enumerate(self.parts)}
 
 
 def view(data: Pointer, strides: Strides | None) -> View:

@@ -19,11 +19,12 @@ from fp4kit.backends.cuda.gemm import (
     Quantization,
     RoutingArgs,
     ScheduleKind,
+    gate_rows,
     output_args,
     output_type,
     prefetch_k_tiles,
     split_k_bytes,
-    weight_args,
+    weight_operand,
     x_args,
 )
 from fp4kit.backends.cuda.jit.config import KERNELS, Config, CppType
@@ -35,6 +36,7 @@ from fp4kit.backends.cuda.operands import (
     TILE_K,
     WGMMA_ROWS,
     PackedArgs,
+    Parts,
     View,
     exact_arithmetic,
     has_vectors,
@@ -82,9 +84,9 @@ class Sm80Config(Config):
 
 
 class Sm80Params(NamedTuple):
-    weight: PackedArgs
+    weight: PackedArgs | Parts
     output: OutputArgs
-    routing: RoutingArgs
+    routing: RoutingArgs | Parts
     x: View | PackedArgs
     prefetch_k_tiles: int
 
@@ -124,7 +126,7 @@ class Sm80Plan:
         return partial + BARRIER_BYTES + inbox
 
     def for_experts(self, problem: LinearProblem, alternates: bool) -> Sm80Plan | None:
-        """This plan with the registers that a grouped GEMM needs, if it still fits."""
+        """This plan with the registers that a grouped or gated GEMM needs, if it still fits."""
         turns = ceil_div(problem.k, TILE_K * self.split_k * self.warps)
         # With one turn more than a depth of two, the compiler puts all three K tiles in flight.
         depth = turns if (self.depth, turns) == (2, 3) else self.depth
@@ -171,15 +173,16 @@ class Sm80Plan:
 
     def launch(self, problem: LinearProblem, chip: Chip, grouping: Grouping = DENSE) -> Launch:
         arithmetic, convert, pointers = exact_arithmetic(problem), self.convert_x(problem, grouping), grouping.pointers
-        gate_rows = grouping.gate_rows(problem.n)
-        stored_rows = round_up(problem.n, WGMMA_ROWS) if is_repacked(problem.weight) and not gate_rows else problem.n
+        weight_type, weight = weight_operand(problem, grouping)
+        may_read_padding = is_repacked(problem.weight) and not gate_rows(problem)
+        stored_rows = round_up(problem.n, WGMMA_ROWS) if may_read_padding else problem.n
         config = Sm80Config(
-            weight=operand_type(problem.weight, problem.k),
+            weight=weight_type,
             x=operand_type(convert.converted if convert else problem.x, problem.k),
             operand=FLOAT_TYPES[arithmetic.dtype],
-            out=output_type(problem, grouping.gate),
+            out=output_type(problem),
             schedule=grouping.schedule,
-            gate_rows=gate_rows,
+            gate_rows=gate_rows(problem),
             quantization=Quantization.NONE if convert else Quantization.of(problem),
             terms=arithmetic.terms,
             tile_m=self.tile_m,
@@ -193,7 +196,7 @@ class Sm80Plan:
         )
         ctas = grouping.tiles_along_m(problem, self.tile_m) * ceil_div(problem.n, self.tile_n) * self.split_k
         params = Sm80Params(
-            weight=weight_args(problem, pointers),
+            weight=weight,
             output=output_args(problem, pointers, convert.found_scale if convert else None),
             routing=grouping.routing,
             x=view(pointers.scratch, convert.converted.strides) if convert else x_args(problem.x, pointers),

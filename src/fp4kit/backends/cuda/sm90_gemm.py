@@ -18,11 +18,12 @@ from fp4kit.backends.cuda.gemm import (
     OutputArgs,
     RoutingArgs,
     ScheduleKind,
+    gate_rows,
     output_args,
     output_type,
     prefetch_k_tiles,
     split_k_bytes,
-    weight_args,
+    weight_operand,
 )
 from fp4kit.backends.cuda.jit.config import KERNELS, Config, CppFunction, CppType
 from fp4kit.backends.cuda.jit.launch import Box, Launch
@@ -36,10 +37,11 @@ from fp4kit.backends.cuda.operands import (
     WGMMA_ROWS,
     Arithmetic,
     PackedArgs,
+    Parts,
     exact_arithmetic,
+    has_copyable_rows,
     has_vectors,
     is_repacked,
-    operand_type,
 )
 from fp4kit.backends.cuda.plan import costs
 from fp4kit.backends.cuda.plan.chip import MOST_REGISTERS, REGISTERS_PER_SM, WARPGROUP_SIZE, Chip
@@ -55,6 +57,7 @@ _SPLITS_AND_MULTICASTS = ((1, 1), (2, 1), (3, 1), (4, 1), (6, 1), (1, 2))
 _MOST_STAGES = 12
 _LEAST_MULTICAST_TILE_M = 128  # Below this, keeping two CTAs in lockstep costs more than multicast saves.
 _MOST_REPACKED_TILE_N = 128  # The producer has no registers to repack more rows.
+_SCATTERED_LATENCY = 1.5  # A stage of copied rows waits for the slowest of them. This is an estimate, and not fitted.
 _WIDE_FP8_TILE_M = 192  # From here on, the two sets of accumulators take nearly all of a consumer's registers.
 _LEAST_SPARE_FP8_REGISTERS = 48
 _WGMMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
@@ -78,6 +81,7 @@ class Sm90Config(Config):
     cta_split_k: int
     multicast: int
     whole_tiles: bool
+    copies_rows: bool
     batch_chunks: int
     promoted_in_shared: int
     ctas_per_sm: int
@@ -89,9 +93,9 @@ class Sm90Config(Config):
 
 
 class Sm90Params(NamedTuple):
-    weight: PackedArgs
+    weight: PackedArgs | Parts
     output: OutputArgs
-    routing: RoutingArgs
+    routing: RoutingArgs | Parts
     token_factors: Pointer | None
     chunk_factors: Pointer | None
     x: Pointer | None
@@ -105,7 +109,7 @@ class Sm90Params(NamedTuple):
 class Sm90Plan:
     arithmetic: Arithmetic
     k_tile_scales: int  # One K tile of a row has this many scale bytes.
-    repacks: bool  # The weight is not prepared, so the producer repacks it on its way into the stages.
+    repacks: bool  # The producer repacks the weight on its way into the stages. Otherwise it copies it as it lies.
     tile_n: int
     cta_split_k: int  # Intra-CTA split-K: this many sets of consumer warpgroups take turns along K.
     tile_m: int
@@ -179,12 +183,16 @@ class Sm90Plan:
         barriers = (3 * self.stages + self.cta_split_k + 1) * BARRIER_BYTES
         return max(self.stages * self.stage_bytes, inbox) + promoted + factors + barriers
 
+    def copies_rows(self, problem: LinearProblem) -> bool:
+        """Whether the producer is that of kernels/sm90/producer_copies.cuh."""
+        return not self.repacks and not is_repacked(problem.weight)
+
     def for_experts(self, problem: LinearProblem, alternates: bool) -> Sm90Plan | None:
         """This plan, unless its producer would spill, with misaligned bytes to assemble and twice the pointers."""
         return None if alternates and self.warpgroups_n > 1 and not problem.weight.aligned else self
 
     def convert_x(self, problem: LinearProblem, grouping: Grouping = DENSE) -> ConvertX | None:
-        if grouping.needs_x_sorted or not tma_can_read_x(problem):
+        if grouping.needs_x_sorted(problem) or not tma_can_read_x(problem):
             return ConvertX(problem, self.arithmetic, not is_repacked(problem.weight), grouping)
         return None
 
@@ -202,6 +210,8 @@ class Sm90Plan:
             Fitted.decode_k_tile * decoding + Fitted.tensor_interference * tensor,
         )
 
+        fill_latency = Fitted.fill_latency * (_SCATTERED_LATENCY if self.copies_rows(problem) else 1)
+
         def wave(ctas_in_wave: float) -> float:
             main_loop = costs.slowest(
                 Fitted.sharpness,
@@ -210,7 +220,7 @@ class Sm90Plan:
                 resident * k_tiles * self.stage_bytes / Fitted.sm_bytes_per_us,
                 ctas_in_wave * k_tiles * self.stage_bytes / self.multicast / Fitted.l2_bytes_per_us,
                 k_tiles * self.warpgroups_n * Fitted.repack_k_tile if self.repacks else 0,
-                k_tiles * Fitted.fill_latency / (self.stages - self.cta_split_k),
+                k_tiles * fill_latency / (self.stages - self.cta_split_k),
                 costs.reading(problem) * ctas_in_wave / ctas,
             )
             if self.ctas_per_sm > resident and self.split_k == 1:
@@ -244,12 +254,13 @@ class Sm90Plan:
 
     def launch(self, problem: LinearProblem, chip: Chip, grouping: Grouping = DENSE) -> Launch:
         convert, cluster_rows = self.convert_x(problem, grouping), self.tile_n * self.multicast
+        weight_type, weight = weight_operand(problem, grouping)
         config = Sm90Config(
-            weight=operand_type(problem.weight, problem.k),
+            weight=weight_type,
             operand=FLOAT_TYPES[self.arithmetic.dtype],
-            out=output_type(problem, grouping.gate),
+            out=output_type(problem),
             schedule=grouping.schedule,
-            gate_rows=grouping.gate_rows(problem.n),
+            gate_rows=gate_rows(problem),
             terms=self.arithmetic.terms,
             tile_m=self.tile_m,
             tile_n=self.tile_n,
@@ -258,6 +269,7 @@ class Sm90Plan:
             cta_split_k=self.cta_split_k,
             multicast=self.multicast,
             whole_tiles=problem.n % cluster_rows == 0,
+            copies_rows=self.copies_rows(problem),
             batch_chunks=self.batch_chunks,
             promoted_in_shared=self.promoted_in_shared,
             ctas_per_sm=self.ctas_per_sm,
@@ -271,8 +283,9 @@ class Sm90Plan:
         slots = chip.sms * self.ctas_per_sm // self.multicast
         ctas = works if self.k_parts > 1 else min(works, slots) * self.multicast
         box, indexes_x = self._box(problem, convert, grouping), grouping.schedule == ScheduleKind.INDEXED
+        every_weight = replace(problem, batch=len(grouping.groups) or problem.batch)
         params = Sm90Params(
-            weight=weight_args(problem, grouping.pointers),
+            weight=weight,
             output=output_args(problem, grouping.pointers, convert.found_scale if convert else None),
             routing=grouping.routing,
             token_factors=convert.token_factors if convert else None,
@@ -281,7 +294,7 @@ class Sm90Plan:
             x_row_bytes=box.strides[1] * box.element_bytes if indexes_x else 0,
             box_tokens=box.lines,
             works=works,
-            prefetch_k_tiles=prefetch_k_tiles(problem, self.tile_n, self.split_k, ctas),
+            prefetch_k_tiles=prefetch_k_tiles(every_weight, self.tile_n, self.split_k, ctas),
         )
         registers = self.launch_registers if self.consumer_registers > self.launch_registers else 0
         cluster = self.split_k * self.multicast
@@ -332,12 +345,16 @@ def tma_can_read_x(problem: LinearProblem) -> bool:
     return is_repacked(problem.weight) and has_vectors(x) and nested
 
 
-def candidates(problem: LinearProblem, chip: Chip) -> Iterator[Sm90Plan]:
+def candidates(problem: LinearProblem, chip: Chip, may_copy_rows: bool = False) -> Iterator[Sm90Plan]:
+    """`may_copy_rows` admits the producer of kernels/sm90/producer_copies.cuh for a weight that is not prepared."""
+    repacks = not is_repacked(problem.weight)
     may_pay = problem.m > MMA_TOKENS or (problem.m > 1 and tma_can_read_x(problem))
     if may_pay and chip.has_wgmma:
-        yield from _plans(problem, chip, exact_arithmetic(problem))
+        is_whole = problem.n % WGMMA_ROWS == 0 and problem.k % TILE_K == 0
+        copies_rows = may_copy_rows and is_whole and has_copyable_rows(problem.weight)
+        yield from _plans(problem, chip, exact_arithmetic(problem), repacks and not copies_rows)
         if _allows_fp8(problem):
-            yield from _plans(problem, chip, FP8)
+            yield from _plans(problem, chip, FP8, repacks)
 
 
 def _allows_fp8(problem: LinearProblem) -> bool:
@@ -349,8 +366,8 @@ def _allows_fp8(problem: LinearProblem) -> bool:
     return fits_e4m3 and may_fit and precise_enough
 
 
-def _plans(problem: LinearProblem, chip: Chip, arithmetic: Arithmetic) -> Iterator[Sm90Plan]:
-    k_tiles, repacks = ceil_div(problem.k, TILE_K), not is_repacked(problem.weight)
+def _plans(problem: LinearProblem, chip: Chip, arithmetic: Arithmetic, repacks: bool) -> Iterator[Sm90Plan]:
+    k_tiles = ceil_div(problem.k, TILE_K)
     menu = FP8_TILE_MS if arithmetic == FP8 else TILE_MS
     widest = next((tile_m for tile_m in menu if tile_m >= problem.m), menu[-1])
     scales = TILE_K // problem.weight.format.block

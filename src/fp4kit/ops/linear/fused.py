@@ -14,9 +14,11 @@ from typing import Any
 import torch
 
 from fp4kit.backends.gates import GeGLU, SwiGLU, gated
-from fp4kit.backends.interface import LinearProblem
+from fp4kit.backends.interface import JoinsGroups, LinearProblem
 from fp4kit.backends.operands import NeedsCopyError, describe_linear
 from fp4kit.backends.torch_private import is_watched
+from fp4kit.ops import dispatch
+from fp4kit.ops.announcements import announced_groups
 from fp4kit.ops.call_keys import MAX_CALLS, packed_key, remember, tensor_key
 from fp4kit.ops.linear import eager, linear, overlap
 from fp4kit.ops.linear.checks import check_linear
@@ -81,7 +83,23 @@ def dual_linear(x: FP4Tensor, gates: FP4Tensor, ups: FP4Tensor, gate: SwiGLU | G
         out.copy_(gated(gate, torch.cat(projected, dim=-1)))
 
 
+def _in_groups(
+    operands: Sequence[FP4Tensor], outs: Sequence[torch.Tensor]
+) -> list[tuple[FP4Tensor, FP4Tensor, torch.Tensor]]:
+    return list(zip(operands[: len(outs)], operands[len(outs) :], outs, strict=True))
+
+
+def _bind_groups(operands: Sequence[FP4Tensor], outs: Sequence[torch.Tensor]) -> _Run | None:
+    problems = [_described(*group) for group in _in_groups(operands, outs)]
+    (backend, _), *others = {(dispatch.choose_for_linear(problem), problem.device) for problem in problems}
+    if others or not isinstance(backend, JoinsGroups):
+        return None
+    run = announced_groups(backend, problems, backend.bind_groups(problems))
+    return lambda operands, outs: run(_in_groups(operands, outs))
+
+
 def grouped_linear(xs: Sequence[FP4Tensor], weights: Sequence[FP4Tensor], outs: Sequence[torch.Tensor]) -> None:
     """`linear(x, weight, out=out)` for each group."""
-    for x, weight, out in zip(xs, weights, outs, strict=True):
-        linear(x, weight, out=out)
+    if not (outs and _ran_fused(_bind_groups, (*xs, *weights), outs)):
+        for x, weight, out in zip(xs, weights, outs, strict=True):
+            linear(x, weight, out=out)

@@ -64,7 +64,7 @@ def grouped_problems(problem: MoEProblem, sorts: bool) -> tuple[LinearProblem, L
 
     inner = rows_of(problem.x.dtype, problem.intermediate)
     terms = rows_of(term_dtype(problem) if sorts else problem.x.dtype, problem.hidden)
-    return gemm(problem.gate_up, problem.x, inner), gemm(problem.down, inner, terms)
+    return replace(gemm(problem.gate_up, problem.x, inner), gate=problem.gate), gemm(problem.down, inner, terms)
 
 
 def expected_tiles(problem: MoEProblem, tile_m: int) -> int:

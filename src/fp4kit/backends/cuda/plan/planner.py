@@ -8,8 +8,9 @@ from dataclasses import fields, replace
 
 from fp4kit.backends.cuda import gemv, sm80_gemm, sm90_gemm
 from fp4kit.backends.cuda.convert_x import converting_cost
-from fp4kit.backends.cuda.gemm import DENSE, Grouping
+from fp4kit.backends.cuda.gemm import DENSE, Grouping, gate_rows
 from fp4kit.backends.cuda.jit.launch import Launch
+from fp4kit.backends.cuda.operands import FP8, MMA_ROWS, is_repacked
 from fp4kit.backends.cuda.plan.chip import Chip
 from fp4kit.backends.interface import Dense, LinearProblem
 
@@ -25,11 +26,30 @@ _SECOND_LAUNCH_US = 3.0
 
 def candidates(problem: LinearProblem, chip: Chip) -> Iterator[Plan]:
     """Every plan that is valid for the problem and fits the chip."""
-    if gemv.serves(problem):
+    if problem.gate:
+        yield from _gated_candidates(problem, chip)
+    elif gemv.serves(problem):
         yield from gemv.candidates(problem, chip)
     else:
         yield from sm80_gemm.candidates(problem, chip)
         yield from sm90_gemm.candidates(problem, chip)
+
+
+def gates_in_epilogue(problem: LinearProblem) -> bool:
+    """Whether the GEMMs can apply the problem's gate. They take halves in pieces of an MMA's rows at least."""
+    return gate_rows(problem) % MMA_ROWS == 0 and not (problem.separate_up and is_repacked(problem.weight))
+
+
+def _gated_candidates(problem: LinearProblem, chip: Chip) -> Iterator[Plan]:
+    """The GEMV has no gate."""
+    plans: list[sm80_gemm.Sm80Plan | sm90_gemm.Sm90Plan] = [*sm80_gemm.candidates(problem, chip)]
+    # A gate can double the error of the FP8 tensor cores, and the bound for "fp8" has no room for that.
+    plans += (
+        plan
+        for plan in sm90_gemm.candidates(problem, chip, may_copy_rows=True)
+        if plan.arithmetic != FP8 or problem.activations != "fp8"
+    )
+    return filter(None, (plan.for_experts(problem, alternates=gate_rows(problem) > 0) for plan in plans))
 
 
 def cost(problem: LinearProblem, plan: Plan, chip: Chip) -> float:

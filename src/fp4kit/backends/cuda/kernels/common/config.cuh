@@ -4,4 +4,5 @@
 #pragma once
 #include "epilogue/output.cuh"
 #include "fp4/activations.cuh"
-#include "scheduler/schedule.cuh"
+#include "fp4/tensor_lists.cuh"
+#include "scheduler/group_list.cuh"

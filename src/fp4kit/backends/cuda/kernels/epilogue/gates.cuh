@@ -1,4 +1,4 @@
-// The gates between an expert's two GEMMs, in fp32. backends/gates.py defines them. Each passes a NaN on.
+// The gates of `linear` and `moe`, in fp32. backends/gates.py defines them. Each passes a NaN on.
 //
 // No tensor core works during an epilogue, so every instruction here shows in the time of a large GEMM.
 #pragma once

@@ -38,7 +38,7 @@ struct PendingRowPair {
   PendingEpilogue epilogues[2];
   Decode decoders[2];
 
-  DEVICE void load(const OutputArgs& args, const PackedArgs& weight, int batch, int first_row) {
+  DEVICE void load(const OutputArgs& args, const typename Weight::Args& weight, int batch, int first_row) {
     row = first_row & ~1;
     reversed = first_row % 2;
     UNROLL

@@ -28,10 +28,11 @@ struct PackedArgs {
   i64 scale_batch_stride;
 };
 
-// Points at a row of an FP4 matrix with rows of kLength elements.
-template <typename FormatType, typename CodeLayout, typename ScaleLayout, int kLength, bool kNarrowScales>
+// Points at a row of an FP4 matrix with rows of kLength elements. fp4/tensor_lists.cuh has the other kinds of `Args`.
+template <typename FormatType, typename CodeLayout, typename ScaleLayout, int kLength, bool kNarrowScales,
+          typename ArgsType = PackedArgs>
 struct Packed : RowOf<kLength> {
-  using Args = PackedArgs;
+  using Args = ArgsType;
   using Raw = PackedChunk;
   using Format = FormatType;
   using Codes = CodeLayout;
@@ -45,10 +46,15 @@ struct Packed : RowOf<kLength> {
   const u8* scales;
 
   DEVICE static Packed row(const Args& args, int batch, int row) {
-    return Packed{{}, args.codes, args.scales}.matrices_on(args, batch).below(row);
+    if constexpr (kSame<Args, PackedArgs>) {
+      return Packed{{}, args.codes, args.scales}.matrices_on(args, batch).below(row);
+    } else {
+      const auto [tensor, own_batch, own_row] = args.locate(batch, row);
+      return Packed{{}, tensor.codes, tensor.scales}.matrices_on(tensor, own_batch).below(own_row);
+    }
   }
 
-  DEVICE Packed matrices_on(const Args& args, int matrices) const {
+  DEVICE Packed matrices_on(const PackedArgs& args, int matrices) const {
     return {{}, codes + matrices * args.code_batch_stride, scales + matrices * args.scale_batch_stride};
   }
 

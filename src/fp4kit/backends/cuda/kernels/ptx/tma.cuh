@@ -50,3 +50,7 @@ DEVICE void copy_async(u32 destination, const void* source, bool present) {
                "r"(present ? 16 : 0)
                : "memory");
 }
+
+DEVICE void copy_word_async(u32 destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(destination), "l"(source) : "memory");
+}

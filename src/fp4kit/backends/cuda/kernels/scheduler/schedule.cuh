@@ -18,7 +18,7 @@ struct Work {
   int end_k_tile;
 };
 
-enum class ScheduleKind { Dense, Sorted, Indexed, Slot, SlotSum };
+enum class ScheduleKind { Dense, Sorted, Indexed, Slot, SlotSum, Listed };  // group_list.cuh has the last.
 
 template <ScheduleKind kKind, int kTileN, int kTileM, int kKTiles, int kSplitK>
 struct Schedule;
@@ -26,11 +26,13 @@ struct Schedule;
 // In every schedule the kSplitK CTAs of a tile each take a range of K. The flags are those of a dense GEMM.
 template <int kKTiles, int kSplitK>
 struct ScheduleBase {
+  using Args = RoutingArgs;
   static constexpr int kMostKTiles = ceil_div(kKTiles, kSplitK);
   static constexpr bool kAwaitsRouting = false;  // If so, `look_up` completes the work after the PDL wait.
   static constexpr bool kSorted = false;         // If so, not even the tokens are known before that.
   static constexpr bool kIndexesX = false;       // If so, a tile's tokens are not consecutive rows of x.
   static constexpr bool kSumsSlots = false;
+  static constexpr bool kListed = false;  // If so, each group has a result of its own.
 
   DEVICE static void look_up(const RoutingArgs&, Work&) {}
 

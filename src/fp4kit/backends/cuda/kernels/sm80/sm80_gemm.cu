@@ -47,7 +47,7 @@ constexpr int kTurns = ceil_div(Scheduler::kMostKTiles, kWarps);
 constexpr bool kWholeTurns = !Scheduler::kSumsSlots && Weight::kSize % (kTileK * kWarps * kSplitK) == 0;
 
 struct Params {
-  PackedArgs weight;
+  Weight::Args weight;
   OutputArgs output;
   RoutingArgs routing;
   X::Args x;

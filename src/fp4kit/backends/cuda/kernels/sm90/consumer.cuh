@@ -36,8 +36,9 @@ struct Consumer {
       const int addressed = Order::image_row(warp_n * kMmaRows + row_in_mma(lane_index() % 8, half));
       const int own = Order::image_row(warp_n * kMmaRows + row_in_mma(quad_index(), half));
       const StageWeights& stored = shared.stages.weights[0][warpgroup_n];
-      code_addresses[half] =
-          opaque(shared_address(&stored.codes[addressed / kMmaRows][lane_index() / 8][addressed % kMmaRows]));
+      const uint4* chunk = kCopiesRows ? stored.copied_chunk(addressed, lane_index() / 8)
+                                       : &stored.codes[addressed / kMmaRows][lane_index() / 8][addressed % kMmaRows];
+      code_addresses[half] = opaque(shared_address(chunk));
       scale_addresses[half] = opaque(shared_address(stored.scales[own]));
     }
   }

@@ -3,10 +3,13 @@
 // One warp asks TMA for the activations. A prepared weight is already laid out as a stage, so a second warp asks for
 // its codes and a third for its scales. Any other layout is repacked on its way into the stage: the codes by one warp,
 // asynchronously, and the scales, which must pass through registers, by two warps, several K tiles at a time.
+// With kCopiesRows a plain weight is instead copied as it lies, by all three.
 #pragma once
+#include "sm90/producer_copies.cuh"
 #include "sm90/producer_loads.cuh"
 
-constexpr int kFillers = Weight::kRepacked ? 3 : 1 + 2 * kWarpSize;  // This many arrivals fill a stage.
+// This many arrivals fill a stage.
+constexpr int kFillers = Weight::kRepacked ? 3 : 1 + (kCopiesRows ? kCodeCopyingWarps + 1 : 2) * kWarpSize;
 
 // With multicast the two CTAs take turns to copy, and each copy reaches both.
 DEVICE void copy_x(Shared& shared, Cursor& cursor, const TensorMap& map, const Params& params, const Work& work) {
@@ -75,6 +78,12 @@ DEVICE void produce(Shared& shared, const TensorMap& x_map, const Params& params
       for_each_work(params, first, [&](const Work& work) { copy_weights(shared, cursor, params, work, warp == 1); });
     } else if constexpr (Scheduler::kIndexesX) {
       for_each_work(params, first, [&](const Work& work) { publish_indexed_x(shared, cursor, work); });
+    }
+  } else if constexpr (kCopiesRows) {
+    if (warp <= kCodeCopyingWarps) {
+      for_each_work(params, first, [&](const Work& work) { copy_codes(shared, cursor, params, work, warp - 1); });
+    } else {
+      for_each_work(params, first, [&](const Work& work) { copy_scales(shared, cursor, params, work); });
     }
   } else if (warp == 1) {
     for_each_work(params, first, [&](const Work& work) { repack_codes(shared, cursor, params, work); });

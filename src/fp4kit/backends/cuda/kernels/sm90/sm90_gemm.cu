@@ -57,6 +57,26 @@ DEVICE void store_results(Accumulators& acc, const RowPair<Out>& rows, const Wor
   }
 }
 
+// A listed group's results go to a tensor of its own.
+template <typename Kind = Scheduler>
+DEVICE void store_results_of_group(Accumulators& acc, const RowPair<Out>& rows, const typename Kind::Args& groups,
+                                   Work work, int own_rank) {
+  OutputArgs output = rows.args;
+  output.out.data = groups.parts[work.batch].out;
+  work.first_token = Kind::first_token_in_group(groups, work);
+  store_results(acc, {output, rows.row, rows.reversed, rows.first, rows.second}, work, own_rank);
+}
+
+// Of the CTAs that share some rows of the weight, the one with the first tokens prefetches them.
+template <typename Kind = Scheduler>
+DEVICE bool has_first_tokens(const typename Kind::Args& routing, const Work& work) {
+  if constexpr (Kind::kListed) {
+    return Kind::first_token_in_group(routing, work) == 0;
+  } else {
+    return work.first_token == 0;
+  }
+}
+
 // Asks L2 for the first K tiles of the warp's rows, while the previous kernel finishes.
 DEVICE void prefetch_weights(const Consumer& consumer, const Params& params, const Work& work) {
   const int end_k_tile = min(work.end_k_tile, work.first_k_tile + int(params.prefetch_k_tiles));
@@ -85,7 +105,7 @@ DEVICE void await_all_consumers() {
 
 DEVICE void consume(Shared& shared, const Params& params, const Work& first) {
   Consumer consumer(shared, warp_index() - kWarpgroupSize / kWarpSize);
-  if (!Scheduler::kAwaitsRouting && first.first_token == 0) {
+  if (!Scheduler::kAwaitsRouting && has_first_tokens(params.routing, first)) {
     prefetch_weights(consumer, params, first);
   }
   await_previous_kernel();
@@ -114,7 +134,11 @@ DEVICE void consume(Shared& shared, const Params& params, const Work& first) {
     if (more) {
       loop.prepare(consumer, params, works.current);
     }
-    store_results(acc, rows.resolve(params.output), work, consumer.rank(work));
+    if constexpr (Scheduler::kListed) {
+      store_results_of_group(acc, rows.resolve(params.output), params.routing, work, consumer.rank(work));
+    } else {
+      store_results(acc, rows.resolve(params.output), work, consumer.rank(work));
+    }
   }
 }
 

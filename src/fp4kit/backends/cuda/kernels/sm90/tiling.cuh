@@ -17,7 +17,8 @@ constexpr int kCtaSplitK = Config::kCtaSplitK;  // This many slices, each of kWa
 constexpr int kStages = Config::kStages;
 constexpr int kSplitK = Config::kSplitK;
 constexpr bool kWholeTiles = Config::kWholeTiles;
-constexpr int kMulticast = Config::kMulticast;  // This many CTAs work on the same tokens, and load them once.
+constexpr int kMulticast = Config::kMulticast;     // This many CTAs work on the same tokens, and load them once.
+constexpr bool kCopiesRows = Config::kCopiesRows;  // See sm90/producer_copies.cuh.
 
 constexpr int kRanks = kSplitK * kCtaSplitK;  // Each output has this many partial accumulators.
 static_assert(kMulticast == 1 || (kMulticast == 2 && kRanks == 1));
@@ -43,9 +44,9 @@ using Accumulators = float[kThreadAccumulators];
 constexpr int kMostTurns = ceil_div(Scheduler::kMostKTiles, kCtaSplitK);
 
 struct Params {
-  PackedArgs weight;
+  Weight::Args weight;
   OutputArgs output;
-  RoutingArgs routing;
+  Scheduler::Args routing;
   const float* token_factors;  // convert_x writes these two with E4M3 activations. Reads may pass their ends.
   const u16* chunk_factors;
   const u8* x;  // Only a schedule that indexes x reads it here.
@@ -62,6 +63,12 @@ struct StageActivations {
 struct StageWeights {
   uint4 codes[kWarpgroupWarps][kTileChunks][kMmaRows];
   u8 scales[kWgmmaRows][kTileScales];
+
+  // With kCopiesRows the codes lie row by row instead, so that a copy writes whole rows. Every second row swizzles its
+  // chunks anew, which keeps ldmatrix free of bank conflicts.
+  DEVICE const uint4* copied_chunk(u32 row, u32 chunk) const {
+    return reinterpret_cast<const uint4*>(codes) + row * kTileChunks + (chunk ^ (row / 2 % kTileChunks));
+  }
 };
 
 struct Stages {

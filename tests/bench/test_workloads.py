@@ -6,7 +6,9 @@ from fp4kit.bench.harness import timing
 from fp4kit.bench.harness.operands import Operands
 from fp4kit.bench.harness.results import BF16, FLOOR, FP16, OURS, Timing
 from fp4kit.bench.peers import baselines
-from fp4kit.bench.suites import bandwidth, headline, latency, layers
+from fp4kit.bench.suites import bandwidth, gemm_tasks, headline, latency, layers
+from fp4kit.tasks import dual_gemm, gemm, group_gemm
+from support.tasks import assert_task_result
 
 CPU = torch.device("cpu")
 
@@ -29,6 +31,35 @@ def test_the_headline_workloads_pass_their_checks(bench_device):
     comparisons = headline.run(bench_device, [(4, 128, 192), (3, 7, 96)], [(128, 256, 2), (7, 96, 1)])
     assert [(each.name, len(each.cases)) for each in comparisons] == [("mxfp4_mm", 2), ("nvfp4_gemv", 2)]
     assert_all_timed(comparisons, {OURS, FLOOR, BF16})
+
+
+GEMM_TASKS = pytest.mark.parametrize(
+    ("task", "shape"),
+    [
+        (gemm.TASK, (128, 256, 256)),
+        (dual_gemm.TASK, (256, 512, 256)),
+        (group_gemm.TASK, ((128, 256, 256), (72, 256, 256))),
+    ],
+    ids=["gemm", "dual", "group"],
+)
+
+
+@GEMM_TASKS
+def test_the_gemm_tasks_pass_their_checks(bench_device, task, shape):
+    assert_all_timed([gemm_tasks.run(bench_device, task, [shape])], {OURS, FLOOR, BF16})
+
+
+@GEMM_TASKS
+def test_the_gemm_tasks_get_the_boards_data_and_a_wrong_element_fails(monkeypatch, task, shape):
+    monkeypatch.setattr(timing, "MAX_COPIES", 2)
+    workload = gemm_tasks.Workload(task, shape, Operands(CPU))
+    first, second = workload.calls()
+    result = first()
+    assert_task_result(task.name, first.args[0], result)
+    weights = [(call.args[0][0][0] if task is group_gemm.TASK else call.args[0])[1] for call in (first, second)]
+    assert weights[0].data_ptr() != weights[1].data_ptr()
+    result[-1][-1] += 100
+    assert workload.check(result) > 1
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])

@@ -9,6 +9,7 @@ from fp4kit.bench.harness import timing
 from fp4kit.bench.suites import bandwidth, headline, latency, layers
 from fp4kit.cli.main import main
 from fp4kit.ops import dispatch
+from fp4kit.tasks import group_gemm
 from support.contract import BACKEND_OF
 
 
@@ -79,6 +80,14 @@ def test_a_shape_with_one_row_is_also_a_gemv(run):
     assert shapes_of(out) == {"mxfp4_mm": [(1, 48, 96), (3, 64, 64)], "nvfp4_gemv": [(48, 96, 1)]}
 
 
+def test_bench_takes_tasks_by_name(run, monkeypatch):
+    monkeypatch.setitem(vars(group_gemm.TASK), "timed_shapes", (((4, 128, 64), (8, 128, 64)),))
+    status, out, _ = run("bench --task nvfp4-group-gemm --task nvfp4-gemv --json --plot times.png")
+    assert status == 0
+    assert shapes_of(out) == {"nvfp4_gemv": [(32, 64, 2)], "nvfp4_group_gemm": [(2, 12, 128, 64)]}
+    assert "groups" in run("bench --task nvfp4-group-gemm")[1]
+
+
 def test_chatter_from_a_library_stays_out_of_the_json(run, monkeypatch):
     task = fp4kit.tasks.mxfp4_mm
     monkeypatch.setattr(fp4kit.tasks, "mxfp4_mm", lambda data: print("chatter") or task(data))
@@ -145,6 +154,8 @@ def test_overheads_on_a_gpu_shows_the_cost_to_the_host(run, monkeypatch):
         ("bench --shape 16384,8192,8192", "too long without a GPU"),
         ("bench --plot missing/times.png", "cannot write"),
         ("bench --plot times.doc", ".png"),
+        ("bench --task nvfp4", "nvfp4-dual-gemm"),
+        ("bench --task nvfp4-gemm --shape 4,64,64", "its own shapes"),
         ("bench --json layers", "options go after 'layers'"),
         ("bench layers --m 0", "positive"),
         ("bench layers --m many", "--m"),

@@ -19,7 +19,7 @@ _Shape = TypeVar("_Shape", bound=Shape | Groups)
 GPU = torch.device("cuda", 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Task(Generic[_Shape]):
     function: Callable[[Any], Any]
     board: str

@@ -5,11 +5,13 @@ from typing import Annotated
 import typer
 
 from fp4kit.bench.harness import machine, timing
-from fp4kit.bench.suites import headline
+from fp4kit.bench.suites import gemm_tasks, headline
 from fp4kit.cli.bench import report
-from fp4kit.cli.bench.options import PlotOption, parse_shape, require_feasible, require_plottable
+from fp4kit.cli.bench.options import PlotOption, TaskOption, parse_shape, require_feasible, require_plottable
 from fp4kit.cli.output import JsonOption, showing_progress
 from fp4kit.formats.spec import MXFP4
+from fp4kit.tasks import gemv, mm
+from fp4kit.tasks.catalog import TASKS
 
 ShapeOption = Annotated[
     list[str] | None,
@@ -19,15 +21,26 @@ ShapeOption = Annotated[
 ]
 
 
-def bench(context: typer.Context, shape: ShapeOption = None, json: JsonOption = False, plot: PlotOption = None) -> None:
-    """Check, then time, MXFP4 quantize + GEMM and batched NVFP4 GEMV beside their peers."""
+def bench(
+    context: typer.Context,
+    shape: ShapeOption = None,
+    json: JsonOption = False,
+    plot: PlotOption = None,
+    task: TaskOption = None,
+) -> None:
+    """Check, then time, the leaderboard tasks beside their peers. By default a CPU runs only the first two."""
     if context.invoked_subcommand:
-        if shape or json or plot:
+        if shape or json or plot or task:
             raise typer.BadParameter(f"options go after '{context.invoked_subcommand}'")
         return
 
     device = timing.default_device()
-    mm_shapes, gemv_shapes = headline.MM_SHAPES, headline.GEMV_SHAPES
+    if task and shape:
+        raise typer.BadParameter("a task has its own shapes", param_hint="--task")
+    usual = [*TASKS.values()] if device.type == "cuda" and not shape else [mm.TASK, gemv.TASK]
+    chosen = [TASKS[choice.value] for choice in task] if task else usual
+    mm_shapes = headline.MM_SHAPES if mm.TASK in chosen else ()
+    gemv_shapes = headline.GEMV_SHAPES if gemv.TASK in chosen else ()
     if shape:
         parsed = dict.fromkeys(parse_shape(text, "M,N,K", MXFP4.block) for text in shape)
         mm_shapes = tuple((m, n, k) for m, n, k in parsed)
@@ -39,6 +52,7 @@ def bench(context: typer.Context, shape: ShapeOption = None, json: JsonOption = 
     report.announce(device)
     with showing_progress():
         comparisons = headline.run(device, mm_shapes, gemv_shapes)
+        comparisons += [gemm_tasks.run(device, each) for each in gemm_tasks.TITLES if each in chosen]
     report.print_comparisons(device, comparisons, json)
     if plot:
         from fp4kit.bench.report.plots import plot_times

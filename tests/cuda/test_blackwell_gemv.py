@@ -36,9 +36,7 @@ MOST_INSTRUCTIONS = 430
 @pytest.mark.parametrize("capability", [100, 103, 120, 121])
 def test_256_weights_take_few_instructions(capability):
     chip = replace(B200, capability=capability)
-    (launch,) = linear_launches(gemv_problem(4096, 7168, 8), chip)
-    # With few lanes there are too many rounds for the compiler to unroll, and the last one is ragged.
-    launch = replace(launch, config=replace(launch.config, lanes=32, row_groups=4))
+    (launch,) = linear_launches(gemv_problem(4096, 7168, 8), chip)  # The other timed shapes have no loop left.
     instructions = parse(dump(compile_source(launch.source, chip.target)[0], "-sass"))
     (loop,) = (each for each in loops(instructions) if any("256" in instruction.modifiers for instruction in each))
     loads = [set(each.modifiers) for each in loop if "256" in each.modifiers]

@@ -10,6 +10,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction
 
 from fp4kit.backends.triton import launcher, targets
 from fp4kit.backends.triton.kernels import gemm, tma_gemm
@@ -52,6 +53,13 @@ def _new_constant(cls, value=None):
     return object.__new__(cls) if isinstance(value, (int, float)) else value
 
 
+def _call_device_function(function, *args, usual=InterpretedFunction.__call__, **kwargs):
+    """The launch has switched the language over already. Doing so again in each call would take most of the time."""
+    if function.fn.__module__.startswith("triton."):
+        return usual(function, *args, **kwargs)
+    return function.rewrite()(*args, **kwargs)
+
+
 def main():
     torch.manual_seed(0)
     patch = pytest.MonkeyPatch()
@@ -59,6 +67,7 @@ def main():
     patch.setattr(launcher, "bind_launch", _bind_launch)
     patch.setattr(tl.constexpr, "__new__", _new_constant)
     patch.setattr(tl.constexpr, "__rmod__", lambda self, other: other % self.value, raising=False)
+    patch.setattr(InterpretedFunction, "__call__", _call_device_function)
     for module in (gemm, tma_gemm):
         patch.setattr(module, "multiply_packed", _multiply_packed)
     for name in sys.argv[1:]:

@@ -54,7 +54,8 @@ def test_the_gemv_task_does_not_spill(arch, shape):
 
 @pytest.mark.parametrize(
     ("arch", "tiling"),
-    [("sm_100", tiling) for tiling in plans.TENSOR_MEMORY_TILINGS] + [("sm_120", t) for t in plans.WARP_MMA_TILINGS],
+    # test_tma_gemm.py builds the last of each.
+    [("sm_100", t) for t in plans.TENSOR_MEMORY_TILINGS[:-1]] + [("sm_120", t) for t in plans.WARP_MMA_TILINGS[:-1]],
     ids=lambda value: value if isinstance(value, str) else value.summary(),
 )
 def test_blackwell_s_tilings_are_native_for_nvfp4_in_the_128x4_layout(monkeypatch, arch, tiling):

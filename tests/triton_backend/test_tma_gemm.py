@@ -40,6 +40,8 @@ def compiled_gemm(problem, target):
     (kernel,) = (launch.kernel for launch in program.launches if "gemm" in launch.kernel.name)
     compiled = compile_kernel(kernel, target)
     assert compiled.metadata.shared <= target.shared_bytes
+    assert "block_scale" in compiled.asm["ptx"]
+    assert "STACK:0" in dump(compiled.asm["cubin"], "--dump-resource-usage")
     return compiled
 
 
@@ -85,16 +87,22 @@ def test_what_tma_cannot_address_stays_on_the_general_kernel(problem):
     assert not planner.choose_plan(problem, B200).tma
 
 
-@pytest.mark.parametrize("view", ["padded", "odd_rows", "transposed", "every_other", "broadcast"])
-def test_only_rows_on_16_byte_boundaries_are_addressed(view):
-    x, weight = (random_fp4("nvfp4", (2, rows, 256)) for rows in (16, 32))
+@pytest.mark.parametrize(
+    ("view", "tokens", "expected"),
+    [
+        ("contiguous", 16, True),
+        ("padded", 4096, True),
+        ("padded", 16, False),  # The driver may encode a small array with gaps wrongly.
+        *((view, 4096, False) for view in ("odd_rows", "transposed", "every_other", "broadcast")),
+    ],
+)
+def test_which_views_are_addressed(view, tokens, expected):
+    x, weight = (random_fp4("nvfp4", (2, rows, 256)) for rows in (tokens, 32))
     if view == "broadcast":
         x = fp4kit.FP4Tensor.from_packed(*(part[:1].expand(2, -1, -1) for part in x.to_packed()), "nvfp4")
     else:
         x = awkward_fp4(x, view)
-    assert planner.choose_plan(describe(Operands(x, weight), torch.empty(2, 16, 32), None), B200).tma == (
-        view == "padded"
-    )
+    assert planner.choose_plan(describe(Operands(x, weight), torch.empty(2, tokens, 32), None), B200).tma == expected
 
 
 def _dual():
@@ -107,8 +115,7 @@ def _dual():
 )
 def test_warps_specialize_and_scales_go_straight_to_tensor_memory(arch, problem):
     compiled = compiled_gemm(problem, TARGETS[arch])
-    assert all(word in compiled.asm["ptx"] for word in ("cp.async.bulk.tensor", "tcgen05.cp", "block_scale"))
-    assert "STACK:0" in dump(compiled.asm["cubin"], "--dump-resource-usage")
+    assert all(word in compiled.asm["ptx"] for word in ("cp.async.bulk.tensor", "tcgen05.cp", "tcgen05.mma"))
     assert compiled.asm["ttgir"].count("ttg.warp_specialize(") == (2 if problem.gate else 1)
     assert compiled.metadata.num_warps > planner.choose_plan(problem, TARGETS[arch]).warps
 

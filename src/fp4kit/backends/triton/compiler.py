@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import subprocess
 import tempfile
 import threading
 from typing import Any
@@ -60,7 +61,10 @@ def compile_kernel(kernel: Kernel, target: Target) -> Any:
         # The hash tells apart the builds of one kernel for different plans and shapes.
         stem = f"triton-{kernel.name}-{target.arch}-{compiled.hash[:_HASH_DIGITS]}"
         for kind in ("amdgcn",) if target.is_amd else ("ptx", "sass"):
-            debug.keep(f"{stem}.{kind}", compiled.asm[kind])
+            try:
+                debug.keep(f"{stem}.{kind}", compiled.asm[kind])
+            except subprocess.CalledProcessError:
+                debug.say(f"no SASS is kept for {stem}, since Triton's cuobjdump does not know {target.arch}")
     return compiled
 
 

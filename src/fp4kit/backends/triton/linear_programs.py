@@ -158,13 +158,9 @@ def _tma_gemm_launch(
         *tma.descriptors("codes", "scales", weight, plan.tile_k),
         *(tma.descriptors("up_codes", "up_scales", weight, plan.tile_k) if problem.separate_up else (None, None)),
     )
-    extents = (
-        *tma.extents(tokens, problem.batch, problem.m, problem.k),
-        *tma.extents(weight, problem.batch, problem.stored_rows, problem.k) * (2 if problem.separate_up else 1),
-    )
     values = constants(loop=tma.loop_of(plan, problem.k, weight.format, target), output=output, gate=problem.gate)
     kernel = Kernel(tma_gemm, (*pointers, *output_pointers), values, plan.warps, plan.stages)
-    return Launch(kernel, plan.workgroups(problem), problem.m, extents)
+    return Launch(kernel, plan.workgroups(problem), problem.m, tma.operand_extents(problem))
 
 
 def linear_program(problem: LinearProblem, plan: Plan | gfx950_gemm.Gfx950Plan, target: Target) -> Program:

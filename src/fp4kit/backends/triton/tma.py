@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -16,11 +17,12 @@ from fp4kit.formats.spec import NVFP4, Format
 
 TILE_ROWS = NVIDIA_SCALES.tile_rows
 _TILE_SCALES = 4  # A tile of the 128x4 layout has this many scales of each row.
-_LONGEST_BOX_SIDE = 256
+_TILE_LINES = (2, 256)  # Its bytes, as lines that are no longer than the side of a box may be.
 _STRIDE_LIMIT = 1 << 40
+_SMALL_ARRAY_BYTES = 128 * 1024
 _OLDEST_CAPABILITY = 90
 _BARRIER_BYTES = 2048
-_FEWEST_STAGES = 3  # With fewer, nothing would be loading during a multiply.
+_FEWEST_STAGES = 3  # With fewer, loads would hardly overlap the multiply.
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,10 @@ def plain_extent(batch: int, rows: int, width: int, batch_stride: int, row_strid
 
 
 def nvidia_extent(batch: int, rows: int, width: int, batch_stride: int) -> Extent:
-    """Of scales in the 128x4 layout. Each of its tiles is two lines, since it is longer than a box's side can be."""
+    """Of scales in the 128x4 layout."""
     down, across, tile = ceil_div(rows, TILE_ROWS), width // _TILE_SCALES, TILE_ROWS * _TILE_SCALES
-    strides = (batch_stride if batch > 1 else down * across * tile, across * tile, tile, _LONGEST_BOX_SIDE, 1)
-    return Extent((batch, down, across, tile // _LONGEST_BOX_SIDE, _LONGEST_BOX_SIDE), strides)
+    strides = (batch_stride if batch > 1 else down * across * tile, across * tile, tile, _TILE_LINES[1], 1)
+    return Extent((batch, down, across, *_TILE_LINES), strides)
 
 
 def extents(operand: Packed, batch: int, rows: int, k: int) -> tuple[Extent, Extent]:
@@ -61,7 +63,7 @@ def extents(operand: Packed, batch: int, rows: int, k: int) -> tuple[Extent, Ext
 def descriptors(codes: str, scales: str, operand: Packed, tile_k: int) -> tuple[Descriptor, Descriptor]:
     """For the codes and the scales that a call gives under these names."""
     blocks = tile_k // operand.format.block
-    box = (1, TILE_ROWS, blocks) if operand.scale_layout.is_plain else (1, 1, blocks // _TILE_SCALES, 2, 256)
+    box = (1, TILE_ROWS, blocks) if operand.scale_layout.is_plain else (1, 1, blocks // _TILE_SCALES, *_TILE_LINES)
     # Triton tells the formats apart by the type of their scales.
     dtype = torch.float8_e4m3fn if operand.format == NVFP4 else torch.uint8
     return Descriptor(codes, torch.uint8, box=(1, TILE_ROWS, tile_k // 2)), Descriptor(scales, dtype, box=box)
@@ -76,16 +78,28 @@ def x_of(problem: LinearProblem) -> Packed:
     return Packed(format, PLAIN, NVIDIA_SCALES, (m * k // 2, k // 2, 1), (scale_bytes, 0, 1), None, aligned=True)
 
 
-def _can_address(operand: Packed, batch: int, rows: int, k: int) -> bool:
+def operand_extents(problem: LinearProblem) -> tuple[Extent, ...]:
+    """In the order of the kernel's descriptors."""
+    of_weight = extents(problem.weight, problem.batch, problem.stored_rows, problem.k)
+    return extents(x_of(problem), problem.batch, problem.m, problem.k) + of_weight * (2 if problem.separate_up else 1)
+
+
+def may_fault(problem: LinearProblem) -> bool:
+    """NVIDIA's driver can encode a faulty descriptor on Blackwell, for a small array that has gaps or overlaps."""
+    for extent in operand_extents(problem):
+        spanned = 1 + sum((size - 1) * stride for size, stride in zip(extent.shape, extent.strides, strict=True))
+        if spanned < _SMALL_ARRAY_BYTES and spanned != math.prod(extent.shape):
+            return True
+    return False
+
+
+def _has_addressable_layout(operand: Packed, k: int) -> bool:
     if not (operand.aligned and operand.code_layout.is_plain and operand.scale_layout in (PLAIN, NVIDIA_SCALES)):
         return False
     if operand.code_strides[-1] != 1 or operand.scale_strides[-1] != 1:
         return False
     # The layout's padding along K may hold NaN, which the zero codes beside it would not cancel.
-    if operand.scale_layout == NVIDIA_SCALES and k // operand.format.block % _TILE_SCALES:
-        return False
-    strides = [stride for extent in extents(operand, batch, rows, k) for stride in extent.strides[:-1]]
-    return all(0 < stride < _STRIDE_LIMIT and stride % ALIGNMENT == 0 for stride in strides)
+    return operand.scale_layout.is_plain or k // operand.format.block % _TILE_SCALES == 0
 
 
 def _serves(problem: LinearProblem, target: Target) -> bool:
@@ -95,8 +109,10 @@ def _serves(problem: LinearProblem, target: Target) -> bool:
     shares_a_tensor = gate is not None and gate._has_halves and not problem.separate_up
     if shares_a_tensor and weight.scale_layout == NVIDIA_SCALES and problem.columns % TILE_ROWS:
         return False  # The up rows start inside a tile of scales.
-    operands = (x_of(problem), problem.m), (weight, problem.stored_rows)
-    return all(_can_address(operand, problem.batch, rows, problem.k) for operand, rows in operands)
+    if not all(_has_addressable_layout(operand, problem.k) for operand in (x_of(problem), weight)):
+        return False
+    strides = [stride for extent in operand_extents(problem) for stride in extent.strides[:-1]]
+    return all(0 < stride < _STRIDE_LIMIT and stride % ALIGNMENT == 0 for stride in strides)
 
 
 def _tile_k(problem: LinearProblem, target: Target) -> int:

@@ -45,14 +45,14 @@ def compiled_gemm(problem, target):
     return compiled
 
 
-def skip_unless_native(arch):
-    if not TARGETS[arch].native_formats:
-        pytest.skip(f"this Triton has no native FP4 for {arch}")
+def skip_unless_by_tma(arch):
+    if arch in ("sm_120", "sm_121") and targets._TRITON < (3, 8):
+        pytest.skip(f"needs Triton 3.8 for {arch}")
 
 
 @pytest.mark.parametrize("arch", ["sm_100", "sm_103", "sm_120", "sm_121"])
 def test_the_three_gemm_tasks_load_by_tma(arch):
-    skip_unless_native(arch)
+    skip_unless_by_tma(arch)
     tasks = [task for name, task in TASKS.items() if name.endswith("gemm")]
     assert len(tasks) == 3
     for task in tasks:
@@ -62,11 +62,14 @@ def test_the_three_gemm_tasks_load_by_tma(arch):
                 assert plan.tma and plan.native and dispatch.triton_takes_over(problem, TARGETS[arch].capability)
 
 
-def test_sm_121_falls_back_under_an_older_triton(monkeypatch):
-    monkeypatch.setattr(targets, "_TRITON", (3, 7))
+@pytest.mark.parametrize("version", [(3, 6), (3, 7)])
+def test_fallbacks_under_an_older_triton(monkeypatch, version):
+    monkeypatch.setattr(targets, "_TRITON", version)
     problem = in_128x4("nvfp4")
     assert not dispatch.triton_takes_over(problem, 121) and dispatch.triton_takes_over(problem, 103)
     assert not planner.choose_plan(problem, TARGETS["sm_121"]).native
+    plan = planner.choose_plan(problem, TARGETS["sm_120"])
+    assert plan.native and plan.tma == (version == (3, 7))
 
 
 @pytest.mark.parametrize(
@@ -121,7 +124,7 @@ def test_warps_specialize_and_scales_go_straight_to_tensor_memory(arch, problem)
 
 
 def test_sm_121_is_native():
-    skip_unless_native("sm_121")
+    skip_unless_by_tma("sm_121")
     ptx = compiled_gemm(in_128x4("nvfp4"), TARGETS["sm_121"]).asm["ptx"]
     assert all(word in ptx for word in (".target sm_121a", "cp.async.bulk.tensor", "mxf4nvf4.block_scale"))
 
@@ -140,7 +143,9 @@ def main_loop(problem, target):
 @pytest.mark.parametrize("arch", ["sm_100", "sm_120"])
 @pytest.mark.parametrize("by_tma", [True, False])
 def test_nvfp4_s_main_loop_is_little_longer_than_mxfp4_s(monkeypatch, arch, by_tma):
-    if not by_tma:
+    if by_tma:
+        skip_unless_by_tma(arch)
+    else:
         monkeypatch.setattr(planner, "choose_tma_plan", lambda problem, target: None)
     nvfp4, mxfp4 = (main_loop(in_128x4(format), TARGETS[arch]) for format in ("nvfp4", "mxfp4"))
     assert ("UTMALDG" in nvfp4) == by_tma

@@ -57,6 +57,6 @@ def choose_tma_plan(problem: LinearProblem, target: Target) -> Plan | None:
 def choose_plan(problem: LinearProblem, target: Target) -> Plan | gfx950_gemm.Gfx950Plan:
     if plan := gfx950_gemm.choose_plan(problem, target):
         return plan
-    if target.native_formats and (by_tma := choose_tma_plan(problem, target)) and not tma.may_fault(problem):
+    if target.prefers_tma and (by_tma := choose_tma_plan(problem, target)) and not tma.may_fault(problem):
         return by_tma
     return min(candidates(problem, target), key=lambda plan: cost(problem, plan, target))

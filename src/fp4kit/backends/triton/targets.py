@@ -51,6 +51,11 @@ class Target:
             return (MXFP4,)
         return (MXFP4, NVFP4) if self.is_blackwell and _OLDEST_NATIVE_TRITON[self.arch] <= _TRITON else ()
 
+    @property
+    def prefers_tma(self) -> bool:
+        """On sm_120, Triton 3.6's TMA loads double the length of the main loop and use the stack."""
+        return self.is_blackwell and bool(self.native_formats) and (self.has_tensor_memory or _TRITON >= (3, 7))
+
 
 # One well-known chip of each architecture, to plan for when there is no GPU to ask.
 TARGETS = {

@@ -1,76 +1,17 @@
-import importlib.util
 import json
 import re
-import subprocess
-import sys
 
 import pytest
-import torch
 
-from fp4kit import tasks
-from fp4kit.backends.triton.targets import target_of
 from fp4kit.cli import compile as compile_command
 from fp4kit.cli.main import main
-from support.emulation import Emulation
-from support.tasks import mxfp4_mm_data, nvfp4_gemv_data
-
-TASKS = {
-    "mxfp4-mm": (tasks.mxfp4_mm, mxfp4_mm_data, 1e-2, "#!POPCORN leaderboard amd-mxfp4-mm\n#!POPCORN gpu MI355X\n"),
-    "nvfp4-gemv": (tasks.nvfp4_gemv, nvfp4_gemv_data, 1e-3, "#!POPCORN leaderboard nvfp4_gemv\n#!POPCORN gpu NVIDIA\n"),
-}
-# Runs an entry where importing the library fails, and where its slow fallback's warning is an error.
-ALONE = """
-import sys, warnings, torch
-sys.modules["fp4kit"] = None
-warnings.filterwarnings("error", message=".*slow reference")
-import entry
-cases = [[tensor.view(dtype) for tensor, dtype in case] for case in torch.load("cases.pt")]
-torch.save([entry.custom_kernel(tuple(case)) for case in cases], "results.pt")
-"""
+from support.entries import entry_text
 
 
 @pytest.fixture
 def run(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     return lambda command: (main(command.split()), *capsys.readouterr())
-
-
-@pytest.fixture
-def exported(run, tmp_path):
-    def export(task, arch):
-        status, text, _ = run(f"export {task} --arch {arch}")
-        assert status == 0
-        (tmp_path / "entry.py").write_text(text, encoding="utf-8")
-        return text
-
-    return export
-
-
-def load_entry(folder):
-    spec = importlib.util.spec_from_file_location("entry", folder / "entry.py")
-    spec.loader.exec_module(entry := importlib.util.module_from_spec(spec))
-    return entry
-
-
-def expected_of(task, data):
-    """From the reference, on a copy: one task writes its result into `data`."""
-    copy = [
-        tensor.view(torch.uint8).cpu().view(tensor.dtype) if tensor.itemsize == 1 else tensor.cpu() for tensor in data
-    ]
-    return TASKS[task][0]([*copy[:-1], copy[-1].clone()] if task == "nvfp4-gemv" else copy)
-
-
-def assert_passes(task, result, expected):
-    torch.testing.assert_close(result.cpu(), expected, rtol=TASKS[task][2], atol=TASKS[task][2])
-
-
-def assert_passes_alone(task, shapes, device, folder):
-    cases = [TASKS[task][1](*shape, device) for shape in shapes]
-    saved = [[(t.view(torch.uint8) if t.itemsize == 1 else t, t.dtype) for t in case] for case in cases]
-    torch.save(saved, folder / "cases.pt")
-    subprocess.run([sys.executable, "-c", ALONE], cwd=folder, check=True)
-    for case, result in zip(cases, torch.load(folder / "results.pt"), strict=True):
-        assert_passes(task, result, expected_of(task, case))
 
 
 def test_compile_writes_assembly_and_reports_on_it(run, tmp_path):
@@ -151,51 +92,6 @@ def test_a_mistake_gets_one_line(run, tmp_path, command, message):
     assert message in err
 
 
-@pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize(
-    ("arch", "has_cuda", "has_triton"), [("gfx950", False, True), ("sm_90", True, False), ("sm_100", True, True)]
-)
-def test_an_entry_has_the_header_and_its_chip_s_kernels(exported, task, arch, has_cuda, has_triton):
-    text = exported(task, arch)
-    assert text.startswith(TASKS[task][3])
-    assert not re.search(r"(import|from) fp4kit", text)
-    assert ("__global__" in text, "@triton.jit" in text) == (has_cuda, has_triton)
-
-
-def test_an_entry_runs_without_the_library(exported, tmp_path):
-    exported("nvfp4-gemv", "sm_90")
-    assert_passes_alone("nvfp4-gemv", [(128, 256, 2)], "cpu", tmp_path)
-
-
-@pytest.mark.parametrize(("task", "shape"), [("mxfp4-mm", (5, 128, 320)), ("nvfp4-gemv", (128, 256, 2))])
-def test_the_gfx950_entries_pass_in_the_emulator(exported, monkeypatch, tmp_path, task, shape):
-    exported(task, "gfx950")
-    entry, data = load_entry(tmp_path), TASKS[task][1](*shape, "cpu")
-    expected = expected_of(task, data)
-    emulation = Emulation(monkeypatch, entry._run.__module__.partition(".")[0])
-    emulation.make_default()
-    assert_passes(task, entry.custom_kernel(data), expected)
-    assert emulation.kernels == ["gfx950_gemm" if task == "mxfp4-mm" else "gemm"]
-    assert any("mfma_scale" in opcode for opcode in emulation.opcodes) == (task == "mxfp4-mm")
-
-
-def test_an_sm_90_entry_compiles_its_own_copy_of_the_cuda_sources(exported, tmp_path):
-    exported("nvfp4-gemv", "sm_90")
-    package = load_entry(tmp_path)._run.__module__.partition(".")[0]
-    own, library = (importlib.import_module(f"{name}.backends.cuda.conversions") for name in (package, "fp4kit"))
-    assert own.KERNELS != library.KERNELS
-    assert {path.name for path in own.KERNELS.rglob("*")} == {path.name for path in library.KERNELS.rglob("*")}
-    launch = own.amax_launch(own.Dense(torch.bfloat16, (0, 64, 1), aligned=True), (1, 1, 64), sms=1)
-    compiler = importlib.import_module(f"{package}.backends.cuda.jit.compiler")
-    assert compiler.compile_source(launch.source, "sm_90a")[0].startswith(b"\x7fELF")
-
-
-@pytest.mark.gpu
-@pytest.mark.triton
-@pytest.mark.parametrize(
-    ("task", "shapes"),
-    [("mxfp4-mm", [(4, 2880, 512), (256, 3072, 1536)]), ("nvfp4-gemv", [(128, 256, 1), (512, 4096, 2)])],
-)
-def test_this_gpu_s_entries_pass_without_the_library(exported, tmp_path, task, shapes):
-    exported(task, target_of(torch.device("cuda", 0)).arch)
-    assert_passes_alone(task, shapes, "cuda", tmp_path)
+def test_export_prints_the_entry(run):
+    status, out, err = run("export nvfp4-gemv --arch sm_80")
+    assert (status, out, err) == (0, entry_text("nvfp4-gemv", "sm_80"), "")

@@ -27,7 +27,7 @@ def _values(packed, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _multiply_packed(acc, left, right, BLOCK: tl.constexpr, SWAP_AB: tl.constexpr):
+def multiply_packed(acc, left, right, BLOCK: tl.constexpr, SWAP_AB: tl.constexpr):
     if SWAP_AB:
         left, right = right, left
     return tl.dot(_values(left, BLOCK), _values(right, BLOCK).T, acc)
@@ -60,16 +60,20 @@ def _call_device_function(function, *args, usual=InterpretedFunction.__call__, *
     return function.rewrite()(*args, **kwargs)
 
 
+def patch_interpreter(patch):
+    patch.setattr(tl.constexpr, "__new__", _new_constant)
+    patch.setattr(tl.constexpr, "__rmod__", lambda self, other: other % self.value, raising=False)
+    patch.setattr(InterpretedFunction, "__call__", _call_device_function)
+
+
 def main():
     torch.manual_seed(0)
     patch = pytest.MonkeyPatch()
     patch.setattr(targets, "target_of", lambda device: targets.TARGETS["sm_100"])
     patch.setattr(launcher, "bind_launch", _bind_launch)
-    patch.setattr(tl.constexpr, "__new__", _new_constant)
-    patch.setattr(tl.constexpr, "__rmod__", lambda self, other: other % self.value, raising=False)
-    patch.setattr(InterpretedFunction, "__call__", _call_device_function)
+    patch_interpreter(patch)
     for module in (gemm, tma_gemm):
-        patch.setattr(module, "multiply_packed", _multiply_packed)
+        patch.setattr(module, "multiply_packed", multiply_packed)
     for name in sys.argv[1:]:
         print(name, flush=True)
         check(CASES[name.removeprefix("general: ")], "cpu", patch, general=name.startswith("general: "))

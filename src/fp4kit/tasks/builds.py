@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import triton
 
@@ -16,6 +17,9 @@ from fp4kit.backends.triton.compiler import compile_kernel
 from fp4kit.backends.triton.linear_programs import linear_program
 from fp4kit.backends.triton.targets import Target
 from fp4kit.ops.dispatch import triton_takes_over
+
+if TYPE_CHECKING:
+    from fp4kit.backends.cuda.plan.chip import Chip
 
 _MATRIX_INSTRUCTION = re.compile(r"\b(?:v_mfma_|tcgen05\.mma\.|wgmma\.mma_async\.|mma\.sync\.)[\w.:]+")
 _BARRIER = re.compile(r"\b(?:s_barrier|(?:bar|barrier)(?:\.cta)?\.(?:sync|red)|barrier\.cluster\.wait)\b")
@@ -91,14 +95,19 @@ def _triton_builds(problem: LinearProblem, target: Target) -> Iterator[Build]:
         yield Build("triton", kernel, plan.summary(), *resources, compiled.metadata.shared, text, *grid)
 
 
+def chip_like(target: Target) -> Chip:
+    # A build of torch for AMD has no CUDA bindings, so that back end is imported where it is used.
+    from fp4kit.backends.cuda.plan.chip import RESERVED_SHARED_BYTES, Chip
+
+    return Chip(target.capability, target.units, target.shared_bytes + RESERVED_SHARED_BYTES)
+
+
 def _cuda_builds(problem: LinearProblem, target: Target) -> Iterator[Build]:
-    # A build of torch for AMD has no CUDA bindings.
     from fp4kit.backends.cuda.jit.compiler import build
     from fp4kit.backends.cuda.jit.listings import is_cubin
-    from fp4kit.backends.cuda.plan.chip import RESERVED_SHARED_BYTES, Chip
     from fp4kit.backends.cuda.plan.planner import choose_plan, plan_launches
 
-    chip = Chip(target.capability, target.units, target.shared_bytes + RESERVED_SHARED_BYTES)
+    chip = chip_like(target)
     plan = choose_plan(problem, chip)
     launches = plan_launches(problem, plan, chip)
     summary = _REPORTED_PLANS[launches[-1].source.name].format(plan)

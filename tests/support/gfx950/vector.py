@@ -157,6 +157,13 @@ def _add_with_carry(wave, instruction):
     wave.set_mask(carry, total > WORD)
 
 
+def _subtract_reversed_with_borrow(wave, instruction):
+    destination, borrow, a, b = instruction.operands
+    difference = wave.read(b).astype(np.int64) - wave.read(a)
+    wave.write(destination, difference)
+    wave.set_mask(borrow, difference < 0)
+
+
 def _multiply_add_wide(view, wave, instruction):
     destination, carry, a, b, addend = instruction.operands
     a, b = (view(wave.read(operand)).astype(np.int64).view(np.uint64) for operand in (a, b))
@@ -210,6 +217,7 @@ HANDLERS = {
     "v_cvt_scalef32_pk_fp4_bf16": _pack_fp4,
     "v_add_co_u32": _add_with_carry,
     "v_addc_co_u32": _add_with_carry,
+    "v_subrev_co_u32": _subtract_reversed_with_borrow,
     "v_mad_u64_u32": partial(_multiply_add_wide, _COMPARED_AS["u32"]),
     "v_mad_i64_i32": partial(_multiply_add_wide, signed),
     "v_mov_b64": partial(_wide, lambda a: a),

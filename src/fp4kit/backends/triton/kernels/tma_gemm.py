@@ -140,8 +140,8 @@ def tma_gemm(
         acc = tl.interleave(gates, ups)
     else:
         acc = _accumulate(tokens, weight, x_place, (matrix, first_n), first_k_tile, LOOP)
-    pointers, place = (out, token_scale, weight_scale, bias), (out_matrix, first_m, m)
+    place = (out_matrix, first_m, m)
     if GATES:
-        gated_epilogue(acc, pointers, OUTPUT, GATE, place, first_n, True)
+        gated_epilogue(acc, (out, token_scale, weight_scale, bias), OUTPUT, GATE, place, first_n, True)
     else:
-        epilogue(acc, pointers, OUTPUT, place, first_n, True)
+        epilogue(acc, (out, token_scale, weight_scale, bias), OUTPUT, place, first_n, True)

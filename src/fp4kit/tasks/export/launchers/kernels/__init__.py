@@ -1,0 +1,1 @@
+"""Kernel sources that only an entry has."""

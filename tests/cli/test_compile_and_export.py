@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from fp4kit.cli import compile as compile_command
 from fp4kit.cli.main import main
+from fp4kit.tasks import builds
 from support.entries import entry_text
 
 
@@ -62,11 +62,19 @@ def test_compile_reports_cuda_kernels_by_their_released_names(run):
     ]
 
 
-def test_compile_covers_the_tasks_shapes():
-    names = list(compile_command._task_problems(["mxfp4-mm", "nvfp4-gemv"]))
-    assert (len(names), names[0], names[-1]) == (22, "mxfp4-mxfp4-4x2880x512", "nvfp4-gemv-512x1536x2")
-    assert compile_command._task_problems(["nvfp4-dual-gemm"])["nvfp4-dual-gemm-256x4096x7168"].n == 8192
-    assert "nvfp4-group-gemm-76x7168x2048" in compile_command._task_problems(["nvfp4-group-gemm"])
+def test_compile_covers_every_task_by_default(run, monkeypatch):
+    build = builds.Build("any", "gemm", "", 1, 0, 0, "", 1, 1)
+    for name in ("_triton_builds", "_launch_builds"):
+        monkeypatch.setattr(builds, name, lambda *arguments: [build])
+
+    def names(options):
+        kernels = json.loads(run(f"compile {options} --out . --json")[1])["kernels"]
+        return [kernel["file"].partition("-")[2].rpartition("-")[0] for kernel in kernels]
+
+    every = names("--arch gfx950")
+    assert (every[0], every[21]) == ("mxfp4-mxfp4-4x2880x512", "nvfp4-gemv-512x1536x2")
+    assert {"nvfp4-gemm-128x256x256", "nvfp4-dual-gemm-256x4096x7168", "nvfp4-group-gemm-76x7168x2048"} < set(every)
+    assert names("--arch sm_90 --task nvfp4-group-gemm")[2] == "nvfp4-group-gemm-192x3072x4096_320x3072x4096"
 
 
 @pytest.mark.parametrize(
@@ -82,6 +90,7 @@ def test_compile_covers_the_tasks_shapes():
         ),
         ("compile --arch gfx950 --out . --shape 4294967296,16,64", "at most"),
         ("compile --arch gfx950 --out . --activations int8", "int8"),
+        ("compile --arch gfx950 --out . --task nvfp4-gemm --format nvfp4", "its own shapes"),
         ("compile --arch gfx950 --out file", "cannot write 'file'"),
     ],
 )

@@ -192,8 +192,8 @@ def test_both_of_two_weights_reach_the_gemm(launched):
 
 def test_groups_are_joined_in_runs_that_fit_the_kernel_and_only_on_hopper():
     problems = [gemm_problem(100 + i, 256, 512) for i in range(MOST_GROUPS + 1)]
-    assert [len(positions) for positions, _ in groups.choose_steps(problems, H100)] == [MOST_GROUPS, 1]
-    assert not any(joined for _, joined in groups.choose_steps(problems, OTHER_CHIPS[0]))
+    assert [len(step.positions) for step in groups.choose_steps(problems, H100)] == [MOST_GROUPS, 1]
+    assert all(isinstance(step, groups.Alone) for step in groups.choose_steps(problems, OTHER_CHIPS[0]))
     assert f"kMostGroups = {MOST_GROUPS};" in (KERNELS / "scheduler/group_list.cuh").read_text()
 
 
@@ -208,8 +208,8 @@ def _task_launches():
     for shape in dual_gemm.TASK.timed_shapes[1:3]:
         yield H100, linear.linear_launches(dual_gemm.dual_gemm_problem(*shape), H100)[-1]
     yield OTHER_CHIPS[0], linear.linear_launches(dual_gemm.dual_gemm_problem(256, 4096, 7168), OTHER_CHIPS[0])[-1]
-    for launch in groups.group_launches(group_gemm.TASK.problems(group_gemm.TASK.timed_shapes[0]), H100):
-        yield H100, launch
+    (step,) = groups.choose_steps(group_gemm.TASK.problems(group_gemm.TASK.timed_shapes[0]), H100)
+    yield from ((H100, launch) for launch in step.launches(H100))
 
 
 @pytest.mark.parametrize(("chip", "launch"), list(_task_launches()))

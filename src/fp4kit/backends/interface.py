@@ -100,8 +100,10 @@ class BoundLinear(Protocol):
 
 
 BindLinear = Callable[[LinearProblem], BoundLinear]
-BoundGroups = Callable[[Sequence[tuple[PackedTensor, PackedTensor, torch.Tensor]]], None]
-"""Takes `(x, weight, out)` for each of several problems. No `out` overlaps any other tensor."""
+GroupOperands = tuple[PackedTensor, PackedTensor, torch.Tensor]
+"""`(x, weight, out)`"""
+BoundGroups = Callable[[Sequence[GroupOperands]], None]
+"""Takes the operands of each of several problems. No `out` overlaps any other tensor."""
 
 
 @dataclass(frozen=True)

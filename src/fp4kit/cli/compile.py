@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -67,14 +67,6 @@ def _problems(
     }
 
 
-def _task_problems(names: Iterable[str]) -> dict[str, LinearProblem]:
-    """Likewise. The first task's files are named as those of any other product are."""
-    found: dict[str, LinearProblem] = {}
-    for task in (TASKS[name] for name in names):
-        found |= _problems([], None, None) if task is mm.TASK else task.named_problems()
-    return found
-
-
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[None]:
     try:
@@ -104,21 +96,26 @@ def compile_kernels(
 ) -> None:
     """Build, with no GPU, the kernels that a chip would run, and write their AMD assembly or PTX."""
     target = target_named(arch)
-    if not (shape or format or activations):
-        named = _task_problems([choice.value for choice in task] if task else TASKS)
-    elif task:
-        raise typer.BadParameter("a task has its own shapes, format and activations", param_hint="--task")
-    else:
-        named = _problems(shape or [], format, activations)
+    tasks = [TASKS[choice.value] for choice in task] if task else [*TASKS.values()]
+    if shape or format or activations:
+        if task:
+            raise typer.BadParameter("a task has its own shapes, format and activations", param_hint="--task")
+        tasks = [mm.TASK]
+    # The files of this task are named as those of any other product are.
+    products = _problems(shape or [], format, activations) if mm.TASK in tasks else {}
     with _writing(out):
         out.mkdir(parents=True, exist_ok=True)
     rows: list[dict[str, object]] = []
     with needing_compilers():
-        from fp4kit.tasks.builds import builds
+        from fp4kit.tasks.builds import builds, task_builds
 
-        for position, (name, problem) in enumerate(named.items(), 1):
+        named = {name: builds(problem, target) for name, problem in products.items()}
+        for each in tasks:
+            if each is not mm.TASK:
+                named |= task_builds(each, target)
+        for position, (name, its_builds) in enumerate(named.items(), 1):
             note(f"[{position}/{len(named)}] compiling {name} for {arch}")
-            for build in builds(problem, target):
+            for build in its_builds:
                 path = out / f"{arch}-{name}-{build.kernel}.{'s' if target.is_amd else 'ptx'}"
                 with _writing(path):
                     path.write_text(build.text, encoding="utf-8")

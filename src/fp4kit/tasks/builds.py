@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import triton
 
@@ -17,8 +17,10 @@ from fp4kit.backends.triton.compiler import compile_kernel
 from fp4kit.backends.triton.linear_programs import linear_program
 from fp4kit.backends.triton.targets import Target
 from fp4kit.ops.dispatch import triton_takes_over
+from fp4kit.tasks.record import Task, groups_of
 
 if TYPE_CHECKING:
+    from fp4kit.backends.cuda.jit.launch import Launch
     from fp4kit.backends.cuda.plan.chip import Chip
 
 _MATRIX_INSTRUCTION = re.compile(r"\b(?:v_mfma_|tcgen05\.mma\.|wgmma\.mma_async\.|mma\.sync\.)[\w.:]+")
@@ -95,21 +97,17 @@ def _triton_builds(problem: LinearProblem, target: Target) -> Iterator[Build]:
         yield Build("triton", kernel, plan.summary(), *resources, compiled.metadata.shared, text, *grid)
 
 
-def chip_like(target: Target) -> Chip:
-    # A build of torch for AMD has no CUDA bindings, so that back end is imported where it is used.
+def _chip(target: Target) -> Chip:
+    # A build of torch for AMD has no CUDA bindings.
     from fp4kit.backends.cuda.plan.chip import RESERVED_SHARED_BYTES, Chip
 
     return Chip(target.capability, target.units, target.shared_bytes + RESERVED_SHARED_BYTES)
 
 
-def _cuda_builds(problem: LinearProblem, target: Target) -> Iterator[Build]:
+def _launch_builds(launches: Sequence[Launch], plan: object, chip: Chip) -> Iterator[Build]:
     from fp4kit.backends.cuda.jit.compiler import build
     from fp4kit.backends.cuda.jit.listings import is_cubin
-    from fp4kit.backends.cuda.plan.planner import choose_plan, plan_launches
 
-    chip = chip_like(target)
-    plan = choose_plan(problem, chip)
-    launches = plan_launches(problem, plan, chip)
     summary = _REPORTED_PLANS[launches[-1].source.name].format(plan)
     for launch in launches:
         name, image = launch.source.name, build(launch.source, chip.target)
@@ -123,7 +121,36 @@ def _cuda_builds(problem: LinearProblem, target: Target) -> Iterator[Build]:
         yield Build("cuda", kernel, summary, *resources, shared_bytes, text, launch.ctas, launch.threads)
 
 
+def _cuda_builds(problem: LinearProblem, target: Target) -> Iterator[Build]:
+    from fp4kit.backends.cuda.plan.planner import choose_plan, plan_launches
+
+    chip = _chip(target)
+    plan = choose_plan(problem, chip)
+    yield from _launch_builds(plan_launches(problem, plan, chip), plan, chip)
+
+
+def _uses_triton(problem: LinearProblem, target: Target) -> bool:
+    return target.is_amd or triton_takes_over(problem, target.capability)
+
+
 def builds(problem: LinearProblem, target: Target) -> Iterator[Build]:
     """In the order of their launches, from the back end that is the default there."""
-    uses_triton = target.is_amd or triton_takes_over(problem, target.capability)
-    return (_triton_builds if uses_triton else _cuda_builds)(problem, target)
+    return (_triton_builds if _uses_triton(problem, target) else _cuda_builds)(problem, target)
+
+
+def task_builds(task: Task[Any], target: Target) -> dict[str, Iterator[Build]]:
+    """For each GEMM of all the board's shapes, by a name for its files. Nothing is compiled until it is asked for."""
+    found = {}
+    for shape in (*task.timed_shapes, *task.checked_shapes):
+        problems, sizes = task.problems(shape), groups_of(shape)
+        if task.is_grouped and not _uses_triton(problems[0], target):
+            from fp4kit.backends.cuda.groups import choose_steps
+
+            chip = _chip(target)
+            for step in choose_steps(problems, chip):
+                label = task.label(tuple(sizes[i] for i in step.positions))
+                found[f"{task.name}-{label}"] = _launch_builds(step.launches(chip), step.plan, chip)
+        else:
+            for each, problem in zip(sizes, problems, strict=True):
+                found[f"{task.name}-{task.label(each)}"] = builds(problem, target)
+    return found

@@ -22,6 +22,7 @@ def nvfp4_gemm(data: Sequence[torch.Tensor]) -> torch.Tensor:
     """
     check_entries("data", data, ("a", "b", "sfa", "sfb", "sfa_permuted", "sfb_permuted", "c"))
     a, b, _, _, sfa, sfb, c = data
+    # As a group of one it gets the GEMM that copies an unprepared weight, where `linear` would repack it.
     grouped_linear([with_permuted_scales("a", a, sfa)], [with_permuted_scales("b", b, sfb)], [batch_first("c", c)])
     return c
 
@@ -51,4 +52,5 @@ TASK: Task[Shape] = Task(
     ),
     tolerance=1e-3,
     problems=lambda shape: (gemm_problem(*shape),),
+    is_grouped=True,
 )

@@ -67,4 +67,5 @@ TASK: Task[Groups] = Task(
     ),
     tolerance=1e-3,
     problems=lambda groups: tuple(gemm_problem(*shape) for shape in groups),
+    is_grouped=True,
 )

@@ -29,6 +29,7 @@ class Task(Generic[_Shape]):
     checked_shapes: tuple[_Shape, ...]  # The board checks these too, and does not time them.
     tolerance: float  # For each element, both absolute and relative.
     problems: Callable[[_Shape], tuple[LinearProblem, ...]]  # What a call of that shape asks of a back end.
+    is_grouped: bool = False  # The function hands them over together, by `grouped_linear`.
 
     @property
     def name(self) -> str:
@@ -38,14 +39,6 @@ class Task(Generic[_Shape]):
     def label(self, shape: _Shape) -> str:
         """A shape as part of a file's name."""
         return "_".join("x".join(map(str, sizes)) for sizes in groups_of(shape))
-
-    def named_problems(self) -> dict[str, LinearProblem]:
-        """Those of all the board's shapes, each under a name for its files."""
-        return {
-            f"{self.name}-{'x'.join(map(str, sizes))}": problem
-            for shape in (*self.timed_shapes, *self.checked_shapes)
-            for sizes, problem in zip(groups_of(shape), self.problems(shape), strict=True)
-        }
 
 
 def groups_of(shape: Shape | Groups) -> Groups:

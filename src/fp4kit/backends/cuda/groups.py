@@ -20,14 +20,13 @@ from fp4kit.backends.cuda.gemm import Group, Grouping, ScheduleKind
 from fp4kit.backends.cuda.jit.launch import Launch
 from fp4kit.backends.cuda.jit.launcher import Launcher
 from fp4kit.backends.cuda.jit.params import Pointer
-from fp4kit.backends.cuda.linear import bind_linear, linear_launches
+from fp4kit.backends.cuda.linear import bind_plan
 from fp4kit.backends.cuda.operands import MOST_GROUPS, PAST_ANY_INDEX, Parts, exact_arithmetic, is_repacked
 from fp4kit.backends.cuda.plan import costs, planner
 from fp4kit.backends.cuda.plan.chip import Chip, chip_of
 from fp4kit.backends.cuda.sm90_gemm import Sm90Plan
-from fp4kit.backends.interface import BoundGroups, LinearProblem, Packed
+from fp4kit.backends.interface import BoundGroups, GroupOperands, LinearProblem, Packed
 from fp4kit.formats.layouts import ceil_div, round_up
-from fp4kit.formats.packed import PackedTensor
 
 _GROUP_POINTERS = ("x", "x_scales", "codes", "scales", "out")
 _NULL_POINTERS = dict.fromkeys(("x_tensor_scale", "tensor_scale", "bias", "out"), 0)
@@ -81,7 +80,7 @@ class GroupedGemm:
         assert convert is not None
         new_scratch = allocator((convert.scratch_bytes,), torch.uint8, device)
 
-        def run(groups: Sequence[tuple[PackedTensor, PackedTensor, torch.Tensor]]) -> None:
+        def run(groups: Sequence[GroupOperands]) -> None:
             scratch = new_scratch()
             tensors = ((x._codes, x._scales, weight._codes, weight._scales, out) for x, weight, out in groups)
             addresses = (tensor.data_ptr() for group in tensors for tensor in group)
@@ -103,11 +102,43 @@ def _can_join(problem: LinearProblem) -> bool:
     )
 
 
-Step = tuple[list[int], tuple[GroupedGemm, Sm90Plan] | None]
-"""The positions of some problems, and their grouped GEMM. Without one there is one problem, which `linear` runs."""
+@dataclass(frozen=True)
+class Joined:
+    """The problems at some positions of a call, which run as one grouped GEMM."""
+
+    positions: list[int]
+    gemm: GroupedGemm
+    plan: Sm90Plan
+
+    def launches(self, chip: Chip) -> list[Launch]:
+        return self.gemm.launches(self.plan, chip)
+
+    def bind(self, chip: Chip) -> BoundGroups:
+        return self.gemm.bind(self.plan, chip)
 
 
-def choose_steps(problems: Sequence[LinearProblem], chip: Chip) -> Iterator[Step]:
+@dataclass(frozen=True)
+class Alone:
+    """The problem at one position, which runs as in `linear`."""
+
+    positions: list[int]
+    problem: LinearProblem
+    plan: planner.Plan
+
+    def launches(self, chip: Chip) -> list[Launch]:
+        return planner.plan_launches(self.problem, self.plan, chip)
+
+    def bind(self, chip: Chip) -> BoundGroups:
+        run_linear = bind_plan(self.problem, self.plan, chip)
+
+        def run(groups: Sequence[GroupOperands]) -> None:
+            ((x, weight, out),) = groups
+            run_linear(x, weight, None, None, out)
+
+        return run
+
+
+def choose_steps(problems: Sequence[LinearProblem], chip: Chip) -> Iterator[Joined | Alone]:
     """Joins the problems that differ only in M, if the largest has enough tokens for `wgmma`. It needs no GPU."""
     alike: dict[LinearProblem, list[int]] = {}
     for position, problem in enumerate(problems):
@@ -118,42 +149,25 @@ def choose_steps(problems: Sequence[LinearProblem], chip: Chip) -> Iterator[Step
             gemm = GroupedGemm(kind, tuple(problems[i].m for i in some))
             largest = replace(kind, m=max(gemm.tokens))
             if _can_join(kind) and isinstance(planner.choose_plan(largest, chip), Sm90Plan):
-                yield some, (gemm, min(gemm.candidates(chip), key=functools.partial(gemm.cost, chip=chip)))
+                yield Joined(some, gemm, min(gemm.candidates(chip), key=functools.partial(gemm.cost, chip=chip)))
             else:
-                yield from (([i], None) for i in some)
-
-
-def group_launches(problems: Sequence[LinearProblem], chip: Chip) -> list[Launch]:
-    """Every launch that `bind_groups` makes on this chip, in order."""
-    launches = []
-    for positions, joined in choose_steps(problems, chip):
-        launches += joined[0].launches(joined[1], chip) if joined else linear_launches(problems[positions[0]], chip)
-    return launches
+                yield from (Alone([i], problems[i], planner.choose_plan(problems[i], chip)) for i in some)
 
 
 def describe_groups(problems: Sequence[LinearProblem]) -> str:
-    chip, lines = chip_of(problems[0].device), []
-    for positions, joined in choose_steps(problems, chip):
-        first = problems[positions[0]]
-        plan = joined[1] if joined else planner.choose_plan(first, chip)
-        lines.append(f"groups {positions} by {planner.summary(first, plan, chip)}")
-    return "; ".join(lines)
+    chip = chip_of(problems[0].device)
+    return "; ".join(
+        f"groups {step.positions} by {planner.summary(problems[step.positions[0]], step.plan, chip)}"
+        for step in choose_steps(problems, chip)
+    )
 
 
 def bind_groups(problems: Sequence[LinearProblem]) -> BoundGroups:
     chip = chip_of(problems[0].device)
-    steps = [
-        (positions, joined[0].bind(joined[1], chip) if joined else _bind_alone(problems[positions[0]]))
-        for positions, joined in choose_steps(problems, chip)
-    ]
+    steps = [(step.positions, step.bind(chip)) for step in choose_steps(problems, chip)]
 
-    def run(groups: Sequence[tuple[PackedTensor, PackedTensor, torch.Tensor]]) -> None:
+    def run(groups: Sequence[GroupOperands]) -> None:
         for positions, run_step in steps:
             run_step([groups[i] for i in positions])
 
     return run
-
-
-def _bind_alone(problem: LinearProblem) -> BoundGroups:
-    run = bind_linear(problem)
-    return lambda groups: run(groups[0][0], groups[0][1], None, None, groups[0][2])

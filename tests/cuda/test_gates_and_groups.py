@@ -45,7 +45,7 @@ class Gated:
 
 GATED = (
     # The producer copies these weights' rows. No tile divides the first two.
-    Gated(Case(270, 448, 1152, "nvfp4", "plain/nvidia", x="nvfp4", out=torch.float16), SILU, separate_up=True),
+    Gated(Case(270, 448, 1152, "nvfp4", "plain/nvidia", x="nvfp4", out=torch.float32), SILU, separate_up=True),
     Gated(Case(70, 320, 896, "mxfp4", batch=2, bias=torch.float32, scaled=True), GPT_OSS),
     Gated(Case(70, 128, 256, "nvfp4", x=torch.float16), GELU),
     # It repacks these, or takes them prepared.

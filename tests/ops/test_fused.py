@@ -86,3 +86,11 @@ def test_groups_may_be_empty_or_absent(joined):
     fused.grouped_linear(xs, weights, outs)
     assert_contract(outs[1], true_linear(xs[1], weights[1]))
     fused.grouped_linear([], [], [])
+    assert joined == [1]
+
+
+def test_no_group_runs_if_a_later_one_is_invalid():
+    outs = [torch.zeros(M, N), torch.zeros(M, N + 1)]
+    with pytest.raises(ValueError, match="out has shape"):
+        fused.grouped_linear([_nvfp4(M)] * 2, [_nvfp4(N)] * 2, outs)
+    assert not outs[0].any()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fp4kit
-from fp4kit import linear
+from fp4kit import FP4Tensor, linear
 from support.contract import assert_contract, assert_same_bits, checked_linear
 from support.experts import GELU, GELU_ERF, GPT_OSS, RELU2, SILU
 from support.makers import ACTIVATIONS, LAYOUTS, NAN_SCALE, random_floats, random_fp4, random_scale
@@ -97,6 +97,23 @@ def test_what_enters_the_gate_may_overflow_float16(device):
     checked_linear(x, weight, gate=SILU)
 
 
+def test_every_finite_scale_byte(device):
+    x, weight = random_floats((MANY, K), device), random_fp4("nvfp4", (128, K), device)
+    weight._scales.view(-1).copy_(torch.arange(1024) % 127 + torch.arange(1024) // 512 * 128)
+    checked_linear(x, weight, gate=SILU, out_dtype=torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("release_gpu_memory")
+@pytest.mark.parametrize("m", [FEW, MANY])
+def test_up_rows_past_two_to_the_31(m):
+    device = torch.device("cuda", 0)
+    near = random_fp4("mxfp4", (64, K), device)
+    far = torch.empty((64, 2**26), dtype=torch.uint8, device=device)[:, : K // 2].copy_(near._codes)
+    x, weight = random_floats((m, K), device), FP4Tensor.from_packed(far, near._scales, "mxfp4")
+    assert_contract(linear(x, weight, gate=SILU), true_linear(x, near, gate=SILU))
+
+
 def test_calls_that_differ_only_in_their_gate_from_several_threads(device):
     x, weight = usual(device)
     gates = [None, SILU, fp4kit.SwiGLU(2.0)] * 4
@@ -162,6 +179,18 @@ def test_torch_compile_with_dynamic_tokens_and_gradients(device):
         assert_same_bits(ours, eager)
         for pair in zip(*(torch.autograd.grad(result.sum(), (x, bias)) for result in (ours, eager)), strict=True):
             assert_same_bits(*pair)
+
+
+def test_an_exported_program_keeps_its_gate_and_a_transform_is_refused():
+    x, weight = usual("cpu")
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, weight):
+            return linear(x, weight, gate=GELU_ERF)
+
+    assert_same_bits(torch.export.export(Layer(), (x, weight)).module()(x, weight), Layer()(x, weight))
+    with pytest.raises(NotImplementedError, match="x comes from vmap"):
+        torch.vmap(lambda x: Layer()(x, weight))(x)
 
 
 def test_a_negated_view_goes_through_the_dispatcher(device):

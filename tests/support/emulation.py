@@ -40,7 +40,8 @@ class Emulation:
 
     def make_default(self, backend="triton"):
         self._patch("ops.dispatch._fastest", lambda device: backend)
-        self._patch("ops.linear.eager._calls", {})
+        for module in ("eager", "fused"):
+            self._patch(f"ops.linear.{module}._calls", {})
 
     def force(self, plan):
         self._patch("backends.triton.linear.choose_plan", lambda problem, target: plan)

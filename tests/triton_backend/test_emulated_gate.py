@@ -7,7 +7,6 @@ import torch
 
 from fp4kit import GeGLU, SquaredReLU, SwiGLU, tasks
 from fp4kit.backends.triton.plans import Plan
-from fp4kit.ops.linear import fused
 from support.contract import checked_linear
 from support.makers import random_floats, random_fp4, random_scale
 from support.tasks import assert_task_result, nvfp4_dual_gemm_data
@@ -43,8 +42,7 @@ def test_the_native_multiply(emulation):
     assert "v_mfma_scale_f32_16x16x128_f8f6f4" in emulation.opcodes
 
 
-def test_two_weights_take_one_launch(emulation, monkeypatch):
-    monkeypatch.setattr(fused, "_calls", {})
+def test_two_weights_take_one_launch(emulation):
     data = nvfp4_dual_gemm_data(5, 40, 192, "cpu", batch=2)
     emulation.make_default()
     emulation.force(PORTABLE)

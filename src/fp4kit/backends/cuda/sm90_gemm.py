@@ -57,6 +57,7 @@ _SPLITS_AND_MULTICASTS = ((1, 1), (2, 1), (3, 1), (4, 1), (6, 1), (1, 2))
 _MOST_STAGES = 12
 _LEAST_MULTICAST_TILE_M = 128  # Below this, keeping two CTAs in lockstep costs more than multicast saves.
 _MOST_REPACKED_TILE_N = 128  # The producer has no registers to repack more rows.
+_MOST_COPIED_TILE_N = 192  # With more rows to copy, the kernel spills.
 _SCATTERED_LATENCY = 1.5  # A stage of copied rows waits for the slowest of them. This is an estimate, and not fitted.
 _WIDE_FP8_TILE_M = 192  # From here on, the two sets of accumulators take nearly all of a consumer's registers.
 _LEAST_SPARE_FP8_REGISTERS = 48
@@ -351,8 +352,11 @@ def candidates(problem: LinearProblem, chip: Chip, may_copy_rows: bool = False) 
     may_pay = problem.m > MMA_TOKENS or (problem.m > 1 and tma_can_read_x(problem))
     if may_pay and chip.has_wgmma:
         is_whole = problem.n % WGMMA_ROWS == 0 and problem.k % TILE_K == 0
-        copies_rows = may_copy_rows and is_whole and has_copyable_rows(problem.weight)
-        yield from _plans(problem, chip, exact_arithmetic(problem), repacks and not copies_rows)
+        if may_copy_rows and is_whole and has_copyable_rows(problem.weight):
+            plans = _plans(problem, chip, exact_arithmetic(problem), repacks=False)
+            yield from (plan for plan in plans if plan.tile_n <= _MOST_COPIED_TILE_N)
+        else:
+            yield from _plans(problem, chip, exact_arithmetic(problem), repacks)
         if _allows_fp8(problem):
             yield from _plans(problem, chip, FP8, repacks)
 

@@ -27,6 +27,7 @@ from fp4kit.ops.tensor import FP4Tensor
 
 _Run = Callable[[Sequence[FP4Tensor], Sequence[torch.Tensor]], None]
 """`(operands, outs)`"""
+_Group = tuple[FP4Tensor, FP4Tensor, torch.Tensor]
 
 _calls: dict[Hashable, tuple[_Run | None, list[int]]] = {}
 
@@ -83,10 +84,12 @@ def dual_linear(x: FP4Tensor, gates: FP4Tensor, ups: FP4Tensor, gate: SwiGLU | G
         out.copy_(gated(gate, torch.cat(projected, dim=-1)))
 
 
-def _in_groups(
-    operands: Sequence[FP4Tensor], outs: Sequence[torch.Tensor]
-) -> list[tuple[FP4Tensor, FP4Tensor, torch.Tensor]]:
-    return list(zip(operands[: len(outs)], operands[len(outs) :], outs, strict=True))
+def _flat(groups: Sequence[_Group]) -> tuple[list[FP4Tensor], list[torch.Tensor]]:
+    return [operand for group in groups for operand in group[:2]], [out for _, _, out in groups]
+
+
+def _in_groups(operands: Sequence[FP4Tensor], outs: Sequence[torch.Tensor]) -> list[_Group]:
+    return list(zip(operands[::2], operands[1::2], outs, strict=True))
 
 
 def _bind_groups(operands: Sequence[FP4Tensor], outs: Sequence[torch.Tensor]) -> _Run | None:
@@ -100,6 +103,13 @@ def _bind_groups(operands: Sequence[FP4Tensor], outs: Sequence[torch.Tensor]) ->
 
 def grouped_linear(xs: Sequence[FP4Tensor], weights: Sequence[FP4Tensor], outs: Sequence[torch.Tensor]) -> None:
     """`linear(x, weight, out=out)` for each group."""
-    if not (outs and _ran_fused(_bind_groups, (*xs, *weights), outs)):
-        for x, weight, out in zip(xs, weights, outs, strict=True):
+    groups = list(zip(xs, weights, outs, strict=True))
+    for x, weight, out in groups:
+        if not out.numel():
+            linear(x, weight, out=out)  # This only checks the group, which then does not keep the others apart.
+    groups = [group for group in groups if group[2].numel()]
+    if groups and not _ran_fused(_bind_groups, *_flat(groups)):
+        for x, weight, out in groups:
+            check_linear(x, weight, None, None, None, None, out, None)
+        for x, weight, out in groups:
             linear(x, weight, out=out)

@@ -1,8 +1,8 @@
 // Filling the sm90 GEMM's stages with a plain weight as it lies in memory, by cp.async alone.
 //
-// Nothing passes through the producer's registers, so it runs as far ahead as the ring allows and has registers for any
-// kTileN. The host sees to it that N is whole warpgroups and K whole K tiles, that a row's codes are contiguous and
-// aligned, and that its scales lie in aligned words. Two warps copy the codes, and one the scales.
+// Nothing passes through the producer's registers, so it runs as far ahead as the ring allows and has registers for
+// wider tiles. The host sees to it that N is whole warpgroups and K whole K tiles, that a row's codes are contiguous
+// and aligned, and that its scales lie in aligned words. Two warps copy the codes, and one the scales.
 #pragma once
 #include "sm90/tiling.cuh"
 

@@ -97,7 +97,7 @@ def _triton_builds(problem: LinearProblem, target: Target) -> Iterator[Build]:
         yield Build("triton", kernel, plan.summary(), *resources, compiled.metadata.shared, text, *grid)
 
 
-def _chip(target: Target) -> Chip:
+def chip_like(target: Target) -> Chip:
     # A build of torch for AMD has no CUDA bindings.
     from fp4kit.backends.cuda.plan.chip import RESERVED_SHARED_BYTES, Chip
 
@@ -124,7 +124,7 @@ def _launch_builds(launches: Sequence[Launch], plan: object, chip: Chip) -> Iter
 def _cuda_builds(problem: LinearProblem, target: Target) -> Iterator[Build]:
     from fp4kit.backends.cuda.plan.planner import choose_plan, plan_launches
 
-    chip = _chip(target)
+    chip = chip_like(target)
     plan = choose_plan(problem, chip)
     yield from _launch_builds(plan_launches(problem, plan, chip), plan, chip)
 
@@ -146,7 +146,7 @@ def task_builds(task: Task[Any], target: Target) -> dict[str, Iterator[Build]]:
         if task.is_grouped and not _uses_triton(problems[0], target):
             from fp4kit.backends.cuda.groups import choose_steps
 
-            chip = _chip(target)
+            chip = chip_like(target)
             for step in choose_steps(problems, chip):
                 label = task.label(tuple(sizes[i] for i in step.positions))
                 found[f"{task.name}-{label}"] = _launch_builds(step.launches(chip), step.plan, chip)

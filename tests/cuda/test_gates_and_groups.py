@@ -8,6 +8,7 @@ import torch
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
+from fp4kit.backends import cuda
 from fp4kit.backends.cuda import groups, linear
 from fp4kit.backends.cuda.jit.config import KERNELS
 from fp4kit.backends.cuda.jit.params import Pointer, members
@@ -15,6 +16,7 @@ from fp4kit.backends.cuda.operands import FP8, MOST_GROUPS
 from fp4kit.backends.cuda.plan.chip import H100, chip_of
 from fp4kit.backends.cuda.plan.planner import candidates
 from fp4kit.backends.gates import Gate
+from fp4kit.backends.interface import JoinsGroups
 from fp4kit.backends.operands import describe_linear
 from fp4kit.tasks import dual_gemm, group_gemm
 from fp4kit.tasks.gemm import gemm_problem
@@ -194,6 +196,7 @@ def test_groups_are_joined_in_runs_that_fit_the_kernel_and_only_on_hopper():
     problems = [gemm_problem(100 + i, 256, 512) for i in range(MOST_GROUPS + 1)]
     assert [len(step.positions) for step in groups.choose_steps(problems, H100)] == [MOST_GROUPS, 1]
     assert all(isinstance(step, groups.Alone) for step in groups.choose_steps(problems, OTHER_CHIPS[0]))
+    assert isinstance(cuda, JoinsGroups)
     assert f"kMostGroups = {MOST_GROUPS};" in (KERNELS / "scheduler/group_list.cuh").read_text()
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 import fp4kit
 from fp4kit.backends.triton import plans
-from fp4kit.backends.triton.kernels.mma import with_unsigned_scales
+from fp4kit.backends.triton.kernels.signs import with_unsigned_scales
 from fp4kit.backends.triton.launch import Kernel, Launch, Pointer, Program
 from fp4kit.backends.triton.launcher import Launcher
 from support.contract import assert_contract, assert_same_bits, checked_linear
@@ -62,10 +62,10 @@ def test_blackwell_s_swapped_tilings_and_scale_layout(emulation, tiling, ragged)
 def _move_signs(codes, scales, rows):
     row = tl.arange(0, 32)[:, None]
     codes, scales = codes + row * 64 + tl.arange(0, 64), scales + row * 8 + tl.arange(0, 8)
-    code_tile, scale_tile = with_unsigned_scales(tl.load(codes), tl.load(scales))
+    code_tile, scale_tile = with_unsigned_scales((tl.load(codes), tl.load(scales)))
     tl.debug_barrier()
     tl.store(codes, code_tile)
-    tl.store(scales, scale_tile.to(tl.uint8, bitcast=True))
+    tl.store(scales, scale_tile)
 
 
 def test_blackwell_gets_unsigned_scales_and_the_same_values(emulation):

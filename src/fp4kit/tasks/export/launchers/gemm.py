@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+import triton
 
 from fp4kit.backends.triton.kernels.gated_gemm import gated_gemm, gated_reduce_split_k
 from fp4kit.backends.triton.kernels.gemm import gemm, reduce_split_k
@@ -94,21 +95,24 @@ def multiply(
         gemm[grid](x[0], x[1], weight[0], weight[1], sums, None, None, None, m, loop, output, **options)
         finish(plan, sums, out, None)
     else:
-        gated_gemm[grid](
-            x[0],
-            x[1],
-            weight[0],
-            weight[1],
-            up[0],
-            up[1],
-            sums,
-            None,
-            None,
-            None,
-            m,
-            loop,
-            output,
-            SiluGate(),
-            **options,
-        )
+        with triton.knobs.amd.scope():
+            # With buffer loads, Triton 3.6 crashes for AMD on the choice between pointers into the two weights.
+            triton.knobs.amd.use_buffer_ops = False
+            gated_gemm[grid](
+                x[0],
+                x[1],
+                weight[0],
+                weight[1],
+                up[0],
+                up[1],
+                sums,
+                None,
+                None,
+                None,
+                m,
+                loop,
+                output,
+                SiluGate(),
+                **options,
+            )
         finish(plan, sums, out, SiluGate())

@@ -193,12 +193,18 @@ def _sum_over_waves(accumulators: gl.tuple, RESULT: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _load_epilogue(weight_scale: gl.tensor, bias: gl.tensor, column: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
-    """The factor and the term of each column."""
-    column = gl.minimum(column, CONFIG.n - 1)
-    factor = 1.0 if weight_scale is None else gl.load(weight_scale + column * CONFIG.weight_scale_stride)
-    term = 0.0 if bias is None else gl.load(bias + column)
-    return factor, term
+def _load_columns(values: gl.tensor, STRIDE: gl.constexpr, column: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    """Columns past the end repeat the last one."""
+    return gl.load(values + gl.minimum(column, CONFIG.n - 1) * STRIDE)
+
+
+@gluon.jit
+def _load_strips(values: gl.tensor, STRIDE: gl.constexpr, column: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    """`column` numbers those of the tile's first strip."""
+    strips: gl.tuple = ()
+    for first_row in gl.static_range(0, gl.constexpr(CONFIG.tile_n), column.shape[1]):
+        strips += (_load_columns(values, STRIDE, first_row + column, CONFIG),)
+    return strips
 
 
 @gluon.jit(do_not_specialize=["m"])
@@ -243,10 +249,12 @@ def gfx950_gemm(
     )
     token, column = _indices(SIZE, WIDTH, gl.SliceLayout(0, RESULT))
     accumulators: gl.tuple = ()
-    epilogues: gl.tuple = ()
-    for first_row in gl.static_range(0, gl.constexpr(CONFIG.tile_n), WIDTH):
+    for _ in gl.static_range(0, gl.constexpr(CONFIG.tile_n), WIDTH):
         accumulators += (gl.zeros([WAVES * SIZE, WIDTH], gl.float32, MFMA),)
-        epilogues += (_load_epilogue(weight_scale, bias, first_n + first_row + column, CONFIG),)
+    if weight_scale is not None:
+        factors = _load_strips(weight_scale, CONFIG.weight_scale_stride, first_n + column, CONFIG)
+    if bias is not None:
+        terms = _load_strips(bias, 1, first_n + column, CONFIG)
 
     # This is unrolled, since a loop would copy the registers of later turns, and so wait for them.
     loaded: gl.tuple = ()
@@ -259,9 +267,13 @@ def gfx950_gemm(
     sums = _sum_over_waves(accumulators, RESULT)
     out += first_m.to(gl.int64) * OUT_STRIDE + part * CONFIG.n + first_n
     for i in gl.static_range(len(sums)):
-        result = (sums[i] * epilogues[i][0] + epilogues[i][1]).to(out.dtype.element_ty)
+        result = sums[i]
+        if weight_scale is not None:
+            result *= factors[i]
+        if bias is not None:
+            result += terms[i]
         inside = _below(token, left[0], CONFIG.ragged_m) & _below(i * WIDTH + column, left[1], RAGGED_N)
-        cdna4.buffer_store(result, out, token * OUT_STRIDE + i * WIDTH + column, inside)
+        cdna4.buffer_store(result.to(out.dtype.element_ty), out, token * OUT_STRIDE + i * WIDTH + column, inside)
 
 
 @gluon.jit(do_not_specialize=["m"])
@@ -274,9 +286,15 @@ def gfx950_reduce(
     token = (gl.program_id(0) // ACROSS).to(gl.int64)
     column = gl.program_id(0) % ACROSS * REDUCED_COLUMNS + gl.arange(0, REDUCED_COLUMNS, LAYOUT)
     inside = _below(column, CONFIG.n, CONFIG.n % REDUCED_COLUMNS != 0)
-    factor, term = _load_epilogue(weight_scale, bias, column, CONFIG)
+    if weight_scale is not None:
+        factor = _load_columns(weight_scale, CONFIG.weight_scale_stride, column, CONFIG)
+    if bias is not None:
+        term = _load_columns(bias, 1, column, CONFIG)
     total = gl.zeros([REDUCED_COLUMNS], gl.float32, LAYOUT)
     for part in gl.static_range(gl.constexpr(CONFIG.split_k)):
         total += cdna4.buffer_load(partials + token * (CONFIG.split_k * CONFIG.n), part * CONFIG.n + column, inside)
-    result = (total * factor + term).to(out.dtype.element_ty)
-    cdna4.buffer_store(result, out + token * CONFIG.out_stride, column, inside)
+    if weight_scale is not None:
+        total *= factor
+    if bias is not None:
+        total += term
+    cdna4.buffer_store(total.to(out.dtype.element_ty), out + token * CONFIG.out_stride, column, inside)

@@ -71,5 +71,11 @@ def test_a_batch(device, name, make):
     check(name, make(*SMALL_SHAPES[name], device, batch=3))
 
 
+def test_the_second_weight_is_named_if_it_does_not_match_the_first():
+    a, b1, b2, *rest = nvfp4_dual_gemm_data(4, 8, 64, "cpu")
+    with pytest.raises(ValueError, match=r"b2 has shape \(6, 32, 1\); expected \(8, 32, 1\)"):
+        tasks.nvfp4_dual_gemm((a, b1, b2[:6], *rest))
+
+
 def test_every_public_task_has_a_record():
     assert {task.function for task in TASKS.values()} == {getattr(tasks, name) for name in tasks.__all__}

@@ -9,6 +9,7 @@ import torch
 
 from fp4kit.backends.gates import SwiGLU
 from fp4kit.backends.interface import LinearProblem
+from fp4kit.formats.checks import check_shape
 from fp4kit.ops.linear.fused import dual_linear
 from fp4kit.tasks.data import batch_first, check_entries, with_permuted_scales
 from fp4kit.tasks.gemm import gemm_problem
@@ -28,6 +29,7 @@ def nvfp4_dual_gemm(data: Sequence[torch.Tensor]) -> torch.Tensor:
     a, b1, b2, _, _, _, sfa, sfb1, sfb2, c = data
     x = with_permuted_scales("a", a, sfa)
     gates, ups = with_permuted_scales("b1", b1, sfb1), with_permuted_scales("b2", b2, sfb2)
+    check_shape("b2", b2.shape, tuple(b1.shape))
     dual_linear(x, gates, ups, GATE, batch_first("c", c))
     return c
 

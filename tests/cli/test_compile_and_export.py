@@ -74,7 +74,7 @@ def test_compile_covers_every_task_by_default(run, monkeypatch):
     every = names("--arch gfx950")
     assert (every[0], every[21]) == ("mxfp4-mxfp4-4x2880x512", "nvfp4-gemv-512x1536x2")
     assert {"nvfp4-gemm-128x256x256", "nvfp4-dual-gemm-256x4096x7168", "nvfp4-group-gemm-76x7168x2048"} < set(every)
-    assert names("--arch sm_90 --task nvfp4-group-gemm")[2] == "nvfp4-group-gemm-192x3072x4096_320x3072x4096"
+    assert names("--arch sm_90 --task nvfp4-group-gemm")[2] == "nvfp4-group-gemm-192+320x3072x4096"
 
 
 @pytest.mark.parametrize(

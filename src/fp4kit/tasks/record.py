@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -37,8 +38,9 @@ class Task(Generic[_Shape]):
         return self.function.__name__.replace("_", "-")
 
     def label(self, shape: _Shape) -> str:
-        """A shape as part of a file's name."""
-        return "_".join("x".join(map(str, sizes)) for sizes in groups_of(shape))
+        """A shape as part of a file's name. Neighbouring groups that differ only in M list their Ms: 8+4x128x256."""
+        runs = itertools.groupby(groups_of(shape), key=lambda sizes: sizes[1:])
+        return "_".join(f"{'+'.join(str(sizes[0]) for sizes in run)}x{n}x{k}" for (n, k), run in runs)
 
 
 def groups_of(shape: Shape | Groups) -> Groups:

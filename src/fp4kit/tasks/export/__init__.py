@@ -19,7 +19,7 @@ _HEADER = '''\
 The kernels, for {arch}, come first. The table of plans and `custom_kernel` are at the end.
 
 Generated from fp4kit's sources, under the Apache-2.0 licence, by `fp4kit export {task.name} --arch {arch}`.
-The code that this task cannot reach is left out, so a comment may describe more than is here.
+The code that this task cannot reach is left out, so a comment may describe more, or name a file of fp4kit's.
 """
 
 '''

@@ -6,6 +6,8 @@ Python number into multiplication by its reciprocal.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
 from fp4kit.formats.encodings import (
@@ -31,6 +33,7 @@ _E4M3_TOP_EXPONENT = 8
 _LARGEST_E8M0 = 252  # Above it, the largest element overflows float32.
 _LARGEST_E4M3 = 0x7E
 _SEARCH_OFFSETS = (-2, -1, 1, 2, 3, 4, 5, 6, 7, 8)
+_E8M0_SEARCH_OFFSETS = (-1, 1)
 
 
 def _divide(values: torch.Tensor, divisor: float) -> torch.Tensor:
@@ -75,10 +78,15 @@ def _squared_error(blocks: torch.Tensor, scales: torch.Tensor, tensor_scale: tor
     return error
 
 
+def scales_near(scales: torch.Tensor, format: Format) -> Iterator[torch.Tensor]:
+    """The other scale bytes that a search tries."""
+    offsets, largest = (_SEARCH_OFFSETS, _LARGEST_E4M3) if format == NVFP4 else (_E8M0_SEARCH_OFFSETS, _LARGEST_E8M0)
+    return ((scales.to(torch.int16) + offset).clamp_(1, largest).to(torch.uint8) for offset in offsets)
+
+
 def _search(blocks: torch.Tensor, nearest: torch.Tensor, tensor_scale: torch.Tensor) -> torch.Tensor:
     best, least = nearest, _squared_error(blocks, nearest, tensor_scale)
-    for offset in _SEARCH_OFFSETS:
-        candidate = (nearest.to(torch.int16) + offset).clamp_(1, _LARGEST_E4M3).to(torch.uint8)
+    for candidate in scales_near(nearest, NVFP4):
         error = _squared_error(blocks, candidate, tensor_scale)
         better = error < least
         best, least = torch.where(better, candidate, best), torch.where(better, error, least)

@@ -30,6 +30,18 @@ def _loss(log_probabilities: torch.Tensor, targets: torch.Tensor) -> float:
     return -log_probabilities.gather(1, targets[:, None].to(log_probabilities.device)).double().sum().item()
 
 
+def _summed_divergence(theirs: torch.Tensor, ours: torch.Tensor) -> float:
+    # A token that the baseline rules out adds nothing, where 0 * inf would add NaN.
+    terms = (theirs.exp() * (theirs - ours)).masked_fill_(theirs.isneginf(), 0)
+    return terms.sum(dtype=torch.float64).item()
+
+
+def kl_divergence(baseline_logits: torch.Tensor, logits: torch.Tensor) -> float:
+    """KL(baseline || model) in nats a token, from logits `[tokens, vocabulary]`."""
+    pairs = zip(baseline_logits.split(_POSITIONS_AT_ONCE), logits.split(_POSITIONS_AT_ONCE), strict=True)
+    return sum(_summed_divergence(*(each.float().log_softmax(-1) for each in pair)) for pair in pairs) / len(logits)
+
+
 @torch.inference_mode()
 def evaluate(model: Any, baseline: Any, tokens: torch.Tensor, context: int, advance: Callable[[float], None]) -> Scores:
     """Each window of `context` tokens starts afresh, and every token after the first is predicted exactly once."""
@@ -46,9 +58,7 @@ def evaluate(model: Any, baseline: Any, tokens: torch.Tensor, context: int, adva
             if baseline_logits is not None:
                 theirs = baseline_logits[i].float().log_softmax(-1).to(ours.device)
                 baseline_loss += _loss(theirs, targets)
-                # A token that the baseline rules out adds nothing, where 0 * inf would add NaN.
-                terms = (theirs.exp() * (theirs - ours)).masked_fill_(theirs.isneginf(), 0)
-                divergence += terms.sum(dtype=torch.float64).item()
+                divergence += _summed_divergence(theirs, ours)
                 agreements += (ours.argmax(-1) == theirs.argmax(-1)).sum().item()
     if not math.isfinite(loss + baseline_loss + divergence):
         raise ValueError("the logits hold NaN or Inf; a wider dtype may help")

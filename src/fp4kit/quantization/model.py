@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from fp4kit.formats import recipes
 from fp4kit.formats.checks import check_choice
-from fp4kit.formats.slabs import slab_elements
 from fp4kit.formats.spec import FORMATS, MXFP4, NVFP4, Format, format_named
-from fp4kit.nn.handover import WeightBuffer
 from fp4kit.nn.linear import Linear
 from fp4kit.nn.packed import PackedModule
 from fp4kit.ops.linear.checks import ACTIVATIONS
-from fp4kit.ops.quantize import quantize
 from fp4kit.ops.tensor import FP4Tensor
+from fp4kit.quantization.calibration.in_memory import calibrate_model
+from fp4kit.quantization.calibration.results import CalibratedWeight
 from fp4kit.quantization.layers import aliases_in, choose_layers, is_named_by, summary, weights_of
 from fp4kit.quantization.siblings import finalize_siblings, sibling_groups
-from fp4kit.quantization.stacks import Stack, is_gpt_oss, packed_experts, stack_of, stacks_in
+from fp4kit.quantization.stacks import is_gpt_oss, packed_experts, stack_of, stacks_in
+from fp4kit.quantization.weights import quantize_weights
 from fp4kit.quantization.wrappers import refuse_offloaded, replace_layer, unwrapped
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -36,6 +34,7 @@ def quantize_model(
     recipe: str | None = None,
     activations: str | None = None,
     skip: Iterable[str] = DEFAULT_SKIP,
+    calibration: Iterable[Any] | None = None,
 ) -> Model:
     """Replaces the linear layers and experts of `model` by those of `fp4kit.nn`, in place, and returns it.
 
@@ -47,6 +46,8 @@ def quantize_model(
         recipe: as in `fp4kit.quantize`, except that NVFP4 defaults to "search".
         activations: how the layers quantize their input, as in `fp4kit.linear`.
         skip: layers to leave dense. Each entry is one or more whole parts of a dotted name, with shell wildcards.
+        calibration: inputs for the model, each a tensor, a tuple of arguments or a mapping of keyword arguments. The
+            weights are then chosen to keep its outputs on them, and "nvfp4" activations get static input scales.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
@@ -58,12 +59,28 @@ def quantize_model(
     refuse_offloaded(model, "quantize while loading, with fp4kit.FP4Config, or run `fp4kit quantize`")
     chosen = {unwrapped(model, name): name for name in layers_to_quantize(model, spec, activations, skip)}
 
+    groups = [[chosen[name] for name in group] for group in sibling_groups(model, chosen)]
+    calibrated = None if calibration is None else calibrate_model(model, groups, spec, recipe, calibration)
+
     aliases = aliases_in(model)
-    for group in sibling_groups(model, chosen):
-        dense = {chosen[name]: model.get_submodule(chosen[name]) for name in group}
-        install_siblings(model, _replacements(dense, spec, recipe, activations), aliases)
+    for group in groups:
+        dense = {name: model.get_submodule(name) for name in group}
+        if calibrated is None:
+            layers = _replacements(dense, spec, recipe, activations)
+        else:
+            layers = {name: _calibrated_layer(name, each, calibrated, activations) for name, each in dense.items()}
+        install_siblings(model, layers, aliases)
         del dense  # Each dense weight is freed as soon as it is replaced.
     return model
+
+
+def _calibrated_layer(
+    name: str, dense: torch.nn.Module, calibrated: dict[str, CalibratedWeight], activations: str | None
+) -> PackedModule:
+    results = {own: calibrated.pop(f"{name}.{own}").to(dense.get_parameter(own).device) for own in weights_of(dense)}
+    scales = {own: each.input_scale for own, each in results.items() if each.input_scale is not None}
+    weights = {own: each.weight for own, each in results.items()}
+    return packed_layer(dense, weights, scales if activations == NVFP4.name else {}, activations)
 
 
 def _replacements(
@@ -75,18 +92,6 @@ def _replacements(
         name: packed_layer(layer, {own: next(packed) for own in weights_of(layer)}, {}, activations)
         for name, layer in siblings.items()
     }
-
-
-def quantize_weights(
-    weights: Sequence[torch.Tensor], stack: Stack | None, format: Format, recipe: str
-) -> list[FP4Tensor]:
-    """They are those of sibling layers, or else projections of `stack`, whose experts are quantized one by one."""
-    if stack is None:
-        return quantize_siblings(weights, format, recipe)
-    return [
-        stack_weights(stack.experts, (quantize_siblings([each], format, recipe)[0] for each in stack.oriented(weight)))
-        for weight in weights
-    ]
 
 
 def packed_layer(
@@ -160,30 +165,3 @@ def _report(obstacles: Mapping[str, str]) -> str:
     for name, reason in obstacles.items():
         by_reason.setdefault(reason, []).append(name or "the model itself")
     return "some layers stay dense: " + "; ".join(f"{summary(names)} ({why})" for why, names in by_reason.items())
-
-
-def row_slabs(weight: torch.Tensor) -> list[slice]:
-    step = max(1, slab_elements(weight.device) // max(1, weight.shape[1]))
-    return [slice(start, start + step) for start in range(0, weight.shape[0], step)]
-
-
-@torch.no_grad()
-def quantize_siblings(weights: Sequence[torch.Tensor], format: Format, recipe: str) -> list[FP4Tensor]:
-    """For NVFP4 they get one tensor scale: the one that they would get as a single matrix."""
-    if any(weight.is_meta for weight in weights):
-        return [WeightBuffer(weight.shape, format.name, weight.device).weight() for weight in weights]
-    if format != NVFP4 or len(weights) == 1 or not all(weight.numel() for weight in weights):
-        return [quantize(weight, format.name, recipe=recipe) for weight in weights]
-    maxima = [recipes.finite_row_maximum(weight[rows]).amax() for weight in weights for rows in row_slabs(weight)]
-    scale = recipes.nvfp4_tensor_scale(torch.stack([each.to(weights[0].device) for each in maxima]).amax())
-    return [quantize(weight, format.name, recipe=recipe, tensor_scale=scale.to(weight.device)) for weight in weights]
-
-
-def stack_weights(count: int, weights: Iterable[FP4Tensor]) -> FP4Tensor:
-    """`[count, N, K]`. Each matrix is copied as it comes, so that they are never all held twice."""
-    rest = iter(weights)
-    first = next(rest)
-    stack = WeightBuffer((count, *first.shape), first.format, first.device)
-    for index, weight in enumerate(itertools.chain([first], rest) if first.device.type != "meta" else ()):
-        stack.fill(index, weight)
-    return stack.weight()

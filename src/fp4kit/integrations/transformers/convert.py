@@ -29,9 +29,10 @@ from fp4kit.integrations.transformers.writer import PackedWeight, Tensors, Write
 from fp4kit.ops.tensor import FP4Tensor
 from fp4kit.quantization.kept_dense import kept_dense
 from fp4kit.quantization.layers import is_named_by
-from fp4kit.quantization.model import layers_to_quantize, quantize_siblings, row_slabs, stack_weights
+from fp4kit.quantization.model import layers_to_quantize
 from fp4kit.quantization.siblings import sibling_groups
 from fp4kit.quantization.stacks import Stack, stack_of, stacks_in
+from fp4kit.quantization.weights import quantize_siblings, row_slabs, stack_weights
 
 
 @dataclass(frozen=True)

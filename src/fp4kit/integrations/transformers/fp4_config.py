@@ -29,11 +29,11 @@ from fp4kit.quantization.model import (
     install_siblings,
     layers_to_quantize,
     packed_layer,
-    quantize_weights,
     skip_patterns,
 )
 from fp4kit.quantization.siblings import sibling_groups
 from fp4kit.quantization.stacks import stacks_in
+from fp4kit.quantization.weights import quantize_weights
 
 
 @register_quantization_config(METHOD)

@@ -9,8 +9,11 @@ import fp4kit
 from fp4kit.cli.main import main
 from fp4kit.integrations.transformers.other_readers import _STACKS_IN_VLLM
 from support.architectures import add_draft_head, add_modelopt_kv_scales, name_tower, tiny
+from support.models import tiny_tokenizer
 from vllm_plugin import engines, stock
 from vllm_plugin.checkpoints import assert_matches, truth_of, written
+
+W4A4 = ("--activations", "nvfp4", "--calibration-tokens", "1024")
 
 pytestmark = pytest.mark.filterwarnings("error:vLLM:UserWarning")
 
@@ -48,6 +51,12 @@ def test_skipping_keys_and_values(tmp_path):
         fp4kit.save(fp4kit.quantize_model(tiny("llama"), skip=["lm_head", "*.[kv]_proj"]), tmp_path / "mixed")
     with pytest.raises(ValueError, match="different quantization schemes"):
         stock.loaded(tmp_path / "mixed")
+
+
+def test_a_calibrated_checkpoint_runs(tmp_path):
+    tiny_tokenizer().save_pretrained(tmp_path / "dense")
+    assert_runs(by_command(tiny("qwen3_moe"), tmp_path, "--calibration-tokens", "1024"))
+    assert not stock.unequal_tensor_scales(stock.loaded(quantized(tmp_path, *W4A4, "--force")))
 
 
 def test_a_packed_head_runs(tmp_path):

@@ -27,6 +27,8 @@ empty_on_current_cuda_device: Callable[[tuple[int, ...], tuple[int, ...], torch.
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
 
+cpu_multiplies_bfloat16: Callable[[], bool] = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+
 
 def _assume_so(*arguments: object) -> bool:
     """Stands in for a question whose answer "yes" only leads to a slower path."""

@@ -48,7 +48,7 @@ def evaluate(
         content, tokens = _enough_text(tokenizer, itertools.chain([first], prefixes), max_tokens)
         if len(tokens) < 2:
             raise FileError(text, "it has one token at most; expected two or more")
-        options.require_known_tokens(loaded, tokens)
+        options.require_known_tokens(loaded, tokens, folder)
         reference = None
         if baseline_folder is not None:
             reference = options.load_model(baseline_folder, where, dtype)

@@ -15,7 +15,7 @@ from fp4kit.checkpoint.sources import CONFIG, GENERATION_CONFIG, find_folder
 from fp4kit.cli import model_options as options
 from fp4kit.cli.output import CommandError, note
 from fp4kit.integrations.transformers.extras import import_transformers
-from fp4kit.integrations.transformers.tokenizer import load_tokenizer
+from fp4kit.integrations.transformers.tokenizer import chat_tokens, load_tokenizer
 
 LEAST_TEMPERATURE = 1e-4  # Dividing logits by less could overflow, and would pick the likeliest token anyway.
 # These choose other searches, which need code from the Hub or more of a model, or which rewrite the prompt.
@@ -57,7 +57,7 @@ def generate(
         loaded = options.load_model(folder, where, dtype, activations, mesh)
         tokenizer = load_tokenizer(folder, loaded.config)
         tokens = _encode(tokenizer, prompt, raw).to(loaded.device)
-        options.require_known_tokens(loaded, tokens)
+        options.require_known_tokens(loaded, tokens, folder)
         length, limit = tokens.shape[1], options.context_limit(loaded)
         if limit is not None and length >= limit:
             raise CommandError(f"the prompt has {length} tokens, and the model's context holds {limit}")
@@ -97,11 +97,11 @@ def _encode(tokenizer: Any, prompt: str, raw: bool) -> torch.Tensor:
     is_chat = not raw and tokenizer.chat_template is not None
     if is_chat:
         try:
-            conversation = [{"role": "user", "content": prompt}]
-            prompt = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # A template is a program, which can fail in any way.
-            raise CommandError(f"the chat template failed ({error}); --raw goes without it") from error
-    tokens: list[int] = tokenizer(prompt, add_special_tokens=not is_chat).input_ids
+            tokens = chat_tokens(tokenizer, [{"role": "user", "content": prompt}], awaits_answer=True)
+        except ValueError as error:
+            raise CommandError(f"{error}; --raw goes without it") from error
+    else:
+        tokens = tokenizer(prompt).input_ids
     if not tokens:
         raise CommandError(
             "the chat template gave no tokens; --raw goes without it" if is_chat else "the prompt has no tokens"

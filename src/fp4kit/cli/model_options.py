@@ -17,6 +17,7 @@ from fp4kit.bench.harness.timing import default_device
 from fp4kit.checkpoint.documents import printable
 from fp4kit.cli.output import CommandError, note
 from fp4kit.integrations.transformers.load import load
+from fp4kit.integrations.transformers.skeleton import require_language_model
 
 
 class DtypeChoice(enum.Enum):
@@ -69,11 +70,7 @@ def load_model(
         dtype=getattr(torch, dtype.value) if dtype else None,
         activations=activations.value if activations else None,
     )
-    if not model.can_generate() or model.config.is_encoder_decoder:
-        raise CommandError(f"{folder}: it holds a {type(model).__name__}; expected a causal language model")
-    for module in model.modules():
-        if hasattr(getattr(module, "config", None), "return_dict"):
-            module.config.return_dict = True  # transformers' own models fail on the tuples that a config can ask for.
+    require_language_model(model, folder)
     return model
 
 
@@ -82,10 +79,10 @@ def context_limit(model: Any) -> int | None:
     return limit if isinstance(limit, int) else None
 
 
-def require_known_tokens(model: Any, tokens: torch.Tensor) -> None:
+def require_known_tokens(model: Any, tokens: torch.Tensor, folder: Path) -> None:
     known, highest = model.get_input_embeddings().weight.shape[0], int(tokens.max())
     if highest >= known:
-        raise CommandError(f"{model.name_or_path}: its tokenizer gave token {highest}, and the model knows {known}")
+        raise CommandError(f"{folder}: its tokenizer gave token {highest}, and the model knows {known}")
 
 
 @contextlib.contextmanager

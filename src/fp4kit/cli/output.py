@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import math
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated
 
@@ -82,16 +84,18 @@ def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
     console = Console(stderr=True)
     if console.is_terminal:
         columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-        with Progress(*columns, console=console, transient=True) as progress:
+        # By default the estimate forgets steps that are half a minute old, and a large layer takes longer.
+        with Progress(*columns, console=console, transient=True, speed_estimate_period=math.inf) as progress:
             task = progress.add_task(title, total=1)
             yield lambda fraction: progress.update(task, completed=fraction)
         return
-    logged = -1
+    logged, start = -1, time.monotonic()
 
     def log(fraction: float) -> None:
         nonlocal logged
         if int(fraction * LOGGED_STEPS) > logged:
             logged = int(fraction * LOGGED_STEPS)
-            note(f"{title}: {fraction:.0%}")
+            minutes = round((time.monotonic() - start) * (1 - fraction) / fraction / 60) if logged else 0
+            note(f"{title}: {fraction:.0%}" + (f", about {minutes} min left" if minutes else ""))
 
     yield log

@@ -1,5 +1,8 @@
 """`fp4kit quantize`"""
 
+import collections
+import contextlib
+import enum
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,14 +10,17 @@ from typing import Annotated, Any
 import typer
 
 from fp4kit.checkpoint.atomic import check_target
+from fp4kit.checkpoint.documents import printable
 from fp4kit.checkpoint.signals import signals_as_interrupt
-from fp4kit.checkpoint.sources import find_folder
+from fp4kit.checkpoint.sources import CONFIG, find_folder
+from fp4kit.cli import calibration_text as calibration
 from fp4kit.cli.bench.options import FormatChoice
 from fp4kit.cli.layer_kinds import AllOption, kinds, shown_kind
-from fp4kit.cli.model_options import DeviceOption, ModelArgument, parse_device, reporting_problems
+from fp4kit.cli.model_options import DeviceOption, ModelArgument, parse_device, reporting_problems, running
 from fp4kit.cli.output import JsonOption, print_json, print_rows, progress_bar, shown_bytes, shown_shape
-from fp4kit.formats.spec import Format
-from fp4kit.integrations.transformers.convert import LayerReport, Report, convert, open_source, sqnr_db
+from fp4kit.formats.spec import NVFP4, Format
+from fp4kit.integrations.transformers.convert import CalibrationText, LayerReport, Report, convert, open_source, sqnr_db
+from fp4kit.quantization.calibration.results import describe_fallbacks
 from fp4kit.quantization.layers import summary
 from fp4kit.quantization.model import DEFAULT_SKIP, choose_recipe, default_format
 
@@ -22,7 +28,12 @@ FORMAT_HELP = "By default nvfp4, and for gpt-oss mxfp4."
 RECIPE_HELP = "For nvfp4: search (default) or nearest. For mxfp4: even (default), floor, ceil or rceil."
 SKIP_HELP = "Leave these layers dense, besides lm_head: parts of a name, with wildcards. Repeatable."
 INCLUDE_HELP = "Pack these layers though they are dense by default, as vision towers are. '*' names all. Repeatable."
+ACTIVATIONS_HELP = "Calibrate, and record input scales too, so that the checkpoint is W4A4."
 WORST_SHOWN = 3
+
+
+class ActivationsChoice(enum.Enum):
+    NVFP4 = "nvfp4"
 
 
 def quantize(
@@ -32,6 +43,11 @@ def quantize(
     recipe: Annotated[str | None, typer.Option("--recipe", help=RECIPE_HELP)] = None,
     skip: Annotated[list[str] | None, typer.Option("--skip", metavar="NAME", help=SKIP_HELP)] = None,
     include: Annotated[list[str] | None, typer.Option("--include", metavar="NAME", help=INCLUDE_HELP)] = None,
+    calibrate: calibration.CalibrateOption = False,
+    calibration_text: calibration.TextOption = None,
+    calibration_tokens: calibration.TokensOption = None,
+    seed: calibration.SeedOption = 0,
+    activations: Annotated[ActivationsChoice | None, typer.Option("--activations", help=ACTIVATIONS_HELP)] = None,
     device: DeviceOption = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the checkpoint in OUT.")] = False,
     json: JsonOption = False,
@@ -39,13 +55,17 @@ def quantize(
 ) -> None:
     """Quantize a dense or FP8 checkpoint's linear layers and experts, a few tensors at a time, into a new one."""
     if format:
-        _choose_recipe(format.value, recipe)  # A wrong recipe is reported before any download.
+        _choose_recipe(format.value, recipe, activations)  # A wrong recipe is reported before any download.
     where, patterns = parse_device(device), [*DEFAULT_SKIP, *(skip or ())]
     with reporting_problems():
         check_target(out, force)
         source = open_source(find_folder(model), out)
-        spec, recipe = _choose_recipe(format.value if format else default_format(source.skeleton), recipe)
-        with signals_as_interrupt(then_end=False), progress_bar("Quantizing") as advance:
+        spec, recipe = _choose_recipe(format.value if format else default_format(source.skeleton), recipe, activations)
+        text = None
+        if calibrate or calibration_text or calibration_tokens or activations:
+            text = calibration.calibration_text(source, calibration_text or (), calibration_tokens, seed, where)
+        blaming_the_model = running([source.config.path.parent], CONFIG) if text else contextlib.nullcontext()
+        with blaming_the_model, signals_as_interrupt(then_end=False), progress_bar("Quantizing") as advance:
             report = convert(
                 source,
                 out,
@@ -56,18 +76,44 @@ def quantize(
                 overwrite=force,
                 device=where,
                 advance=advance,
+                text=text,
+                is_w4a4=activations is not None,
             )
     if json:
-        print_json({"folder": str(out), "format": spec.name, "recipe": recipe} | _as_json(report))
+        document = {"folder": str(out), "format": spec.name, "recipe": recipe} | _as_json(report)
+        print_json(document | ({"calibration": _calibration_as_json(report, text)} if text else {}))
         return
     _print_layers(report.layers, every_layer)
-    print(
-        f"{len(report.layers)} layers in {spec.name} (recipe {recipe}), weight SQNR {_decibels(sqnr_db(report.layers))}"
-    )
+    method = f"calibrated on {text.rows.numel()} tokens" if text else f"recipe {recipe}"
+    method += ", with input scales" if activations else ""
+    print(f"{len(report.layers)} layers in {spec.name} ({method}), weight SQNR {_decibels(sqnr_db(report.layers))}")
     if report.source_is_fp8:
         print("The source is FP8. SQNR is against its decoded weights, and layers left dense are written decoded.")
     _print_dense(report)
     print(f"Wrote {out}: {shown_bytes(report.packed_bytes)}, from {shown_bytes(report.dense_bytes)}")
+    if text:
+        _print_calibration(report, text, recipe)
+
+
+def _print_calibration(report: Report, text: CalibrationText, recipe: str) -> None:
+    for line in describe_fallbacks(report.fallbacks):
+        print(f"Not calibrated, but rounded by {recipe}: {printable(line)}")
+    result = "unknown, as the logits hold NaN or Inf"
+    if report.divergences:
+        ours, plain = report.divergences
+        result = f"{ours:.4f} nats a token, against {plain:.4f} with plain rounding ({recipe})"
+    print(f"Weight-only KL divergence on {text.held_out.numel()} held-out tokens: {result}")
+
+
+def _calibration_as_json(report: Report, text: CalibrationText) -> dict[str, Any]:
+    ours, plain = report.divergences or (None, None)
+    return {
+        "tokens": text.rows.numel(),
+        "held_out_tokens": text.held_out.numel(),
+        "kl_divergence": ours,
+        "plain_kl_divergence": plain,
+        "fallbacks": {name: collections.Counter(reasons) for name, reasons in report.fallbacks.items()},
+    }
 
 
 def _print_layers(layers: list[LayerReport], every_layer: bool) -> None:
@@ -104,7 +150,9 @@ def _print_dense(report: Report) -> None:
         print(f"Carried over, for other engines: {report.carried}")
 
 
-def _choose_recipe(format: str, recipe: str | None) -> tuple[Format, str]:
+def _choose_recipe(format: str, recipe: str | None, activations: ActivationsChoice | None) -> tuple[Format, str]:
+    if activations and format != NVFP4.name:
+        raise typer.BadParameter(f"the weights are {format}; expected --format nvfp4", param_hint="--activations")
     try:
         return choose_recipe(format, recipe)
     except ValueError as error:

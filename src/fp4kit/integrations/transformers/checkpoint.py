@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import warnings
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,14 @@ def open_checkpoint(folder: Path, dtype: torch.dtype | None = None, attn_impleme
         notice = f"{len(decoded)} FP8 weights are decoded to {dtype}, which adds {shown_bytes(added)}"
         warnings.warn(f"{weights.listing}: {notice}: {printable(summary(list(decoded)))}", stacklevel=3)
     return Checkpoint(config, weights, family, skeleton, packed, dense, _unplaced(rest, finder))
+
+
+@contextlib.contextmanager
+def without_notes_on_running() -> Iterator[None]:
+    """They mislead whoever only converts a checkpoint, whose report says what becomes of such tensors."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(FP8 weights are decoded|has no place for|KV cache is not quantized)")
+        yield
 
 
 def is_obsolete(name: str) -> bool:

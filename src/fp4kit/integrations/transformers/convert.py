@@ -1,10 +1,12 @@
-"""Converting a dense or FP8 checkpoint to a packed one, a few tensors at a time. The model is never built."""
+"""Converting a dense or FP8 checkpoint to a packed one, a few tensors at a time. Only calibration runs the model."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+import statistics
 import warnings
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -20,19 +22,25 @@ from fp4kit.checkpoint.sources import CONFIG, GENERATION_CONFIG
 from fp4kit.checkpoint.tensor_files import LazyTensor
 from fp4kit.checkpoint.tokenizer_files import copy_file, copy_tokenizer
 from fp4kit.checkpoint.weight_files import write_weights
+from fp4kit.formats.layouts import ceil_div
 from fp4kit.formats.spec import Format
 from fp4kit.integrations.transformers.carried import carried_from
-from fp4kit.integrations.transformers.checkpoint import Checkpoint, open_checkpoint
+from fp4kit.integrations.transformers.checkpoint import Checkpoint, open_checkpoint, without_notes_on_running
+from fp4kit.integrations.transformers.layerwise import layerwise_calibration
 from fp4kit.integrations.transformers.other_readers import warn
 from fp4kit.integrations.transformers.source_layout import SourceLayout
+from fp4kit.integrations.transformers.stored_names import module_of
 from fp4kit.integrations.transformers.writer import PackedWeight, Tensors, Writer, without_settings
 from fp4kit.ops.tensor import FP4Tensor
 from fp4kit.quantization.kept_dense import kept_dense
-from fp4kit.quantization.layers import is_named_by
+from fp4kit.quantization.layers import is_named_by, weights_of
 from fp4kit.quantization.model import layers_to_quantize
 from fp4kit.quantization.siblings import sibling_groups
-from fp4kit.quantization.stacks import Stack, stack_of, stacks_in
+from fp4kit.quantization.stacks import Stack, stack_of
 from fp4kit.quantization.weights import quantize_siblings, row_slabs, stack_weights
+
+_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2048, 8192
+_MOST_BATCHES = 256  # Each takes two threads.
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,19 @@ class LayerReport:
     noise: float
 
 
+@dataclass(frozen=True)
+class CalibrationText:
+    """Both are tokens `[rows, length]`."""
+
+    rows: torch.Tensor
+    held_out: torch.Tensor
+
+    def batches(self, device: torch.device) -> tuple[torch.Tensor, ...]:
+        rows, length = self.rows.shape
+        tokens = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
+        return tuple(self.rows.split(max(tokens // length, ceil_div(rows, _MOST_BATCHES))))
+
+
 @dataclass
 class Report:
     dense_bytes: int
@@ -55,6 +76,8 @@ class Report:
     dense_by_default: dict[str, str] = field(default_factory=dict)  # It gives the reason for some of those.
     carried: str = ""
     source_is_fp8: bool = False
+    fallbacks: dict[str, Sequence[str]] = field(default_factory=dict)  # Why each matrix in a layer was not calibrated.
+    divergences: tuple[float, float] | None = None  # On the held-out text: calibrated, and plainly rounded.
 
 
 def sqnr_db(layers: Collection[LayerReport]) -> float | None:
@@ -85,14 +108,48 @@ class _Quantizer:
     device: torch.device
     report: Report
 
-    def siblings(self, keys: list[str]) -> Iterator[tuple[str, FP4Tensor]]:
+    def rounded(self, groups: Iterable[Sequence[str]]) -> Generator[tuple[str, PackedWeight], None, None]:
+        for names in groups:
+            if stack := stack_of(self.checkpoint.skeleton.get_submodule(names[0])):
+                keys = [f"{names[0]}.{own}" for own in stack.projections]
+                yield from ((key, PackedWeight(self._projection(key, stack))) for key in keys)
+            else:
+                yield from self._siblings([f"{name}.weight" for name in names])
+
+    def calibrated(
+        self, groups: Sequence[Sequence[str]], text: CalibrationText, *, is_w4a4: bool
+    ) -> Generator[tuple[str, PackedWeight], None, None]:
+        calibration = layerwise_calibration(self.checkpoint, groups, self.format, self.recipe, self.device)
+        with contextlib.closing(calibration.run(text.batches(self.device), text.held_out.split(1))) as results:
+            for key, result in results:
+                self._measure(key, result.weight.to(self.device))
+                if result.fallbacks:
+                    self.report.fallbacks[self.report.layers[-1].name] = result.fallbacks
+                # The config has promised a scale. Under 1, block scales alone cover inputs of up to 2688.
+                input_scale = torch.ones(()) if result.input_scale is None else result.input_scale
+                yield key, PackedWeight(result.weight, input_scale if is_w4a4 else None)
+        ours, plain = map(statistics.fmean, zip(*calibration.divergences, strict=True))
+        self.report.divergences = (ours, plain) if math.isfinite(ours + plain) else None
+
+    def _measure(self, key: str, packed: FP4Tensor) -> None:
+        whole, stack = self.checkpoint.dense[key], stack_of(self.checkpoint.skeleton.get_submodule(module_of(key)))
+        if stack is None:
+            energies = [_energies(whole, whole.read().to(self.device), packed)]
+        else:
+            energies = [
+                _energies(whole[each], stack.oriented(whole[each].read().to(self.device)), packed[each])
+                for each in range(stack.experts)
+            ]
+        self._record(key, packed, *map(sum, zip(*energies, strict=True)))
+
+    def _siblings(self, keys: list[str]) -> Iterator[tuple[str, PackedWeight]]:
         stored = [self.checkpoint.dense[key] for key in keys]
         dense = [each.read().to(self.device) for each in stored]
         for index, packed in enumerate(quantize_siblings(dense, self.format, self.recipe)):
             self._record(keys[index], packed, *_energies(stored[index], dense[index], packed))
-            yield keys[index], packed
+            yield keys[index], PackedWeight(packed)
 
-    def projection(self, key: str, stack: Stack) -> FP4Tensor:
+    def _projection(self, key: str, stack: Stack) -> FP4Tensor:
         """Reads one expert at a time, as together they may be a hundred times the largest tensor in the files."""
         energies = []
 
@@ -116,9 +173,7 @@ class _Quantizer:
 def open_source(source: Path, target: Path) -> Checkpoint:
     if target.exists() and target.samefile(source):
         raise FileError(target, "it is the source, whose dense weights would be lost; expected another folder")
-    with warnings.catch_warnings():
-        # These are about running the model. The report says what becomes of such tensors here.
-        warnings.filterwarnings("ignore", ".*(FP8 weights are decoded|has no place for|KV cache is not quantized)")
+    with without_notes_on_running():
         checkpoint = open_checkpoint(source)
     if checkpoint.family and checkpoint.packed:
         raise FileError(checkpoint.config.path, f"it is quantized already ({checkpoint.family.name})")
@@ -155,18 +210,20 @@ def convert(
     overwrite: bool,
     device: torch.device,
     advance: Callable[[float], None],
+    text: CalibrationText | None = None,
+    is_w4a4: bool = False,
 ) -> Report:
-    """Writes what `quantize_model` and `save` would, with `kept_dense` in `skip`. `advance` gets the fraction done."""
+    """Writes what `quantize_model` and `save` would, with `kept_dense` in `skip`. `advance` gets the fraction done.
+
+    With `text` the weights are calibrated, and only then can NVFP4 be W4A4.
+    """
     source, skeleton, dense = checkpoint.config.path.parent, checkpoint.skeleton, checkpoint.dense
-    (chosen, reasons), stacks = _choose(skeleton, format, skip, include), stacks_in(skeleton)
+    chosen, reasons = _choose(skeleton, format, skip, include)
     if not chosen:
         hint = f"; --include packs those that are dense by default, such as {next(iter(reasons))}" if reasons else ""
         raise FileError(source, f"it has no layer that can be quantized{hint}")
-    keys = {
-        name: [f"{name}.{own}" for own in (stacks[name].projections if name in stacks else ["weight"])]
-        for name in chosen
-    }
-    schemes = {key: Scheme(format, is_w4a4=False) for name in chosen for key in keys[name]}
+    keys = [f"{name}.{own}" for name in chosen for own in weights_of(skeleton.get_submodule(name))]
+    schemes = dict.fromkeys(keys, Scheme(format, is_w4a4))
     writer = Writer(skeleton, schemes, SourceLayout.of(checkpoint), carried_from(checkpoint))
     for problem in writer.problems():
         warn(problem)
@@ -176,32 +233,26 @@ def convert(
         placeholders.update(writer.placeholders(key))
     report = Report(
         sum(tensor.nbytes for tensor in checkpoint.weights.tensors.values()),
-        dense_layers=_left_dense(skeleton, keys),
+        dense_layers=_left_dense(skeleton, set(chosen)),
         dense_by_default=reasons,
         carried=str(writer.carried),
         source_is_fp8=checkpoint.family is not None,
     )
-    quantizer = _Quantizer(checkpoint, format, recipe, device, report)
-
-    def packed_weights() -> Iterator[tuple[str, FP4Tensor]]:
-        for names in sibling_groups(skeleton, chosen):
-            if stack := stacks.get(names[0]):
-                yield from ((key, quantizer.projection(key, stack)) for key in keys[names[0]])
-            else:
-                yield from quantizer.siblings([key for name in names for key in keys[name]])
+    quantizer, groups = _Quantizer(checkpoint, format, recipe, device, report), sibling_groups(skeleton, chosen)
+    weights = quantizer.calibrated(groups, text, is_w4a4=is_w4a4) if text else quantizer.rounded(groups)
 
     def tensors() -> Tensors:
         done, total = 0, sum(dense[key].nbytes for key in schemes)
         advance(0)
         yield from writer.dense(copied)
         yield from writer.carried_tensors()
-        for key, weight in packed_weights():
-            yield from writer.packed(key, PackedWeight(weight))
+        for key, weight in weights:
+            yield from writer.packed(key, weight)
             del weight  # It must be freed before the next is made.
             done += dense[key].nbytes
             advance(done / total)
 
-    with atomic_folder(target, overwrite, source) as partial:
+    with atomic_folder(target, overwrite, source) as partial, contextlib.closing(weights):
         # The code that "auto_map" names is not copied.
         config = {key: value for key, value in without_settings(checkpoint.config.values).items() if key != "auto_map"}
         write_json(partial / CONFIG, config | {"quantization_config": writer.settings()})

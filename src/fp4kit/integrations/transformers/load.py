@@ -136,22 +136,18 @@ def _read_weights(
 ) -> None:
     """Layers that are packed or split come last, a group of siblings at a time, and are then split or offloaded."""
     model = checkpoint.skeleton
-    ties: dict[int, list[str]] = {}
-    for key, like in model.state_dict(keep_vars=True).items():
-        if key not in checkpoint.packed:
-            ties.setdefault(id(like), []).append(key)
     packed = dict.fromkeys(map(module_of, checkpoint.packed))
     split = sharding.names if sharding else {}
     later: dict[str, list[list[str]]] = {name: [] for name in (*packed, *split)}
-    for keys in ties.values():
+    for keys in tied_keys(checkpoint):
         if len(keys) == 1 and module_of(keys[0]) in later:
             later[module_of(keys[0])].append(keys)
         else:
-            _read_tied(checkpoint, keys, placement)
+            read_tied(checkpoint, keys, placement)
     for group in sibling_groups(model, later):
         for name in group:
             for keys in later[name]:
-                _read_tied(checkpoint, keys, placement, may_offload=name not in packed)
+                read_tied(checkpoint, keys, placement, may_offload=name not in packed)
             if name in packed:
                 put(model, name, _read_packed(checkpoint, name, placement.device_of(name), activations))
         if names := [name for name in group if name in packed]:
@@ -162,7 +158,16 @@ def _read_weights(
             sharding.split([name for name in group if name in split])
 
 
-def _read_tied(checkpoint: Checkpoint, keys: list[str], placement: Placement, *, may_offload: bool = True) -> None:
+def tied_keys(checkpoint: Checkpoint) -> list[list[str]]:
+    """Lists the keys of each dense tensor."""
+    ties: dict[int, list[str]] = {}
+    for key, like in checkpoint.skeleton.state_dict(keep_vars=True).items():
+        if key not in checkpoint.packed:
+            ties.setdefault(id(like), []).append(key)
+    return list(ties.values())
+
+
+def read_tied(checkpoint: Checkpoint, keys: list[str], placement: Placement, *, may_offload: bool = True) -> None:
     """Reads the one dense tensor that the config gives all of `keys`."""
     model = checkpoint.skeleton
     like = model.get_parameter_or_buffer(keys[0])

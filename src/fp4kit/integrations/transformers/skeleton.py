@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -98,6 +99,15 @@ def build_skeleton(config: Section, tensor_count: int, dtype: torch.dtype, attn_
 def _cannot_build(config: Section, error: Exception) -> FileError:
     reason = str(error).partition("\nException raised from")[0]
     return FileError(config.path, f"transformers cannot build this model: {type(error).__name__}: {reason}")
+
+
+def require_language_model(model: Any, folder: Path) -> None:
+    """Refuses any but a model that predicts the next token of a text, and has that return named outputs."""
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise FileError(folder, f"it holds a {type(model).__name__}; expected a causal language model")
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "return_dict"):
+            module.config.return_dict = True  # transformers' own models fail on the tuples that a config can ask for.
 
 
 def read_generation_config(model: Any, config: Section) -> None:

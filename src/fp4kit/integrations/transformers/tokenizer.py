@@ -26,3 +26,11 @@ def load_tokenizer(folder: Path, config: Any) -> Any:
             problem = f"its tokenizer cannot be loaded from {names}: {type(error).__name__}: {reason}"
             raise FileError(folder, problem) from error
     return tokenizer
+
+
+def chat_tokens(tokenizer: Any, messages: list[Any], *, awaits_answer: bool = False) -> list[int]:
+    try:
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=awaits_answer, tokenize=False)
+    except Exception as error:  # A template is a program, which can fail in any way.
+        raise ValueError(f"the chat template failed ({error})") from error
+    return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)

@@ -15,9 +15,10 @@ from fp4kit.backends.cuda.plan.moe_planner import choose_moe_plan
 from fp4kit.backends.cuda.plan.planner import choose_plan, plan_launches
 from fp4kit.backends.cuda.sm90_gemm import Sm90Plan
 from fp4kit.bench.suites import headline, layers
-from support.builds import checked_build
+from support.builds import checked_build, multiplying_instruction
 from support.cases import Case
 from support.experts import GELU, GELU_ERF, RELU2, SILU
+from support.machine_code import OPCODES, dump, opcodes, parse
 from support.moe_plans import large_problem
 from support.plans import OTHER_CHIPS, all_candidates, covering, for_each_plan
 
@@ -136,6 +137,14 @@ def test_build(chip, launch, plan):
     # The widest tiles of an unprepared weight use every register, and NVRTC 13.5 spills a few that 13.0 does not.
     allowed = 16 if isinstance(plan, Sm90Plan) and plan.repacks and plan.tile_m > 192 else 0
     assert max(map(int, local_bytes)) <= allowed, f"{plan}\n{log}"
+
+
+@pytest.mark.parametrize(("case", "chip"), [(0, H100), (0, OTHER_CHIPS[-1]), (1, OTHER_CHIPS[0])])
+def test_the_disassembler_agrees_on_the_opcodes(case, chip):
+    *_, (_, launch, _) = _gemms([PORTABLE[case]], chip)
+    cubin, expected = compile_source(launch.source, chip.target)[0], multiplying_instruction(launch, chip)
+    pairs = zip(parse(dump(cubin, "-sass")), opcodes(cubin), strict=True)
+    assert {instruction.name for instruction, opcode in pairs if opcode == OPCODES[expected]} == {expected}
 
 
 def _consumers(case, plan):

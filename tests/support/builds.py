@@ -4,12 +4,12 @@ import re
 
 from fp4kit.backends.cuda.jit.compiler import compile_source
 from fp4kit.backends.cuda.jit.params import MEMBER_BYTES, members
-from support.machine_code import dump, parameter_bytes, parse, writes_under_running_wgmma
+from support.machine_code import OPCODES, dump, opcodes, parameter_bytes, parse, writes_under_running_wgmma
 
 _TENSOR_MAP_BYTES = 128
 
 
-def _multiplying_instruction(launch, chip):
+def multiplying_instruction(launch, chip):
     if launch.source.name == "sm90_gemm":
         return "QGMMA" if launch.config.operand == "E4m3" else "HGMMA"
     return {"sm80_gemm": "HMMA", "gemv": "HFMA2" if chip.is_blackwell else "IDP"}.get(launch.source.name)
@@ -22,14 +22,16 @@ def checked_build(launch, chip):
     params_bytes = MEMBER_BYTES * len(list(members(launch.params)))
     assert parameter_bytes(cubin) == [params_bytes, *([_TENSOR_MAP_BYTES] if launch.box else [])]
 
-    if expected := _multiplying_instruction(launch, chip):
+    expected = multiplying_instruction(launch, chip)
+    if launch.source.name == "sm90_gemm":
         instructions = parse(dump(cubin, "-sass"))
         names = {instruction.name for instruction in instructions}
         assert expected in names
-    if launch.source.name == "sm90_gemm":
         assert writes_under_running_wgmma(instructions) == []
         trades = launch.config.consumer_registers > launch.config.launch_registers
         assert ("USETMAXREG" in names) == trades
         # With fewer, the consumers would wait for ever for registers that the CTA does not have.
         assert not trades or f"Used {launch.config.launch_registers} registers" in log, log
+    elif expected:
+        assert OPCODES[expected] in opcodes(cubin)
     return log

@@ -12,6 +12,9 @@ import pytest
 _LINE = re.compile(r"^\s*/\*([0-9a-f]+)\*/\s+(@\S+\s+)?([A-Z][\w.]*)\s*(.*?)\s*(?: [&?].*?)?;", re.MULTILINE)
 _REGISTER, _PREDICATE = re.compile(r"R(\d+)\b"), re.compile(r"P[\dT]$")
 _NO_RESULT = ("BAR", "BRX", "CALL", "FCHK", "NANOSLEEP", "RET", "WARPSYNC")
+_ENCODED = re.compile(r"^0x[0-9a-f]{5}([0-9a-f]{3})(?: 0x[0-9a-f]{8}){3}\s*$", re.MULTILINE)
+# The low twelve bits of an instruction whose operands are all registers. They are the same from sm_80 to sm_121.
+OPCODES = {"HFMA2": 0x231, "HMMA": 0x23C, "IDP": 0x226}
 _FRAGMENT_REGISTERS = 4
 _OLDEST = 8  # More groups than any wait leaves running.
 
@@ -40,6 +43,12 @@ def parameter_bytes(cubin):
     """The size of each of the kernel's arguments."""
     found = re.findall(r"Ordinal\s*: (\w+)\s+Offset\s*: \w+\s+Size\s*: (\w+)", dump(cubin, "-elf"))
     return [int(size, 16) for _, size in sorted(set(found))]
+
+
+def opcodes(cubin):
+    """The low twelve bits of each instruction. The disassembler takes longer to start than a small kernel to build."""
+    section = re.search(r"^\.text\..*?\n\n", dump(cubin, "-elf"), re.MULTILINE | re.DOTALL)[0]
+    return [int(opcode, 16) for opcode in _ENCODED.findall(section)]
 
 
 def parse(sass):

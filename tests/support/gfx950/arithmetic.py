@@ -5,10 +5,12 @@ from functools import reduce
 
 import numpy as np
 
-from support.gfx950.wave import LANE, WORD, bits, floats, sign_extend, signed
+from support.gfx950.wave import LANE, LANES, WORD, bits, floats, sign_extend, signed
 from support.truth import E2M1
 
 _HALF = 0xFFFF
+_E2M1_MIDDLES = np.convolve(E2M1, [0.5, 0.5], "valid")
+_LANE_OF_BYTE = LANE.repeat(4)
 
 
 def halves(words):
@@ -41,17 +43,17 @@ def _to_float16(words):
 def to_e2m1(words, scale):
     """The nearest code to a value over a scale, of which only the exponent counts. Ties go to the even code."""
     magnitude = np.abs(floats(words).astype(np.float64)) * 2.0 ** (127 - _low(scale >> 23, 8))
-    middles = np.convolve(E2M1, [0.5, 0.5], "valid")
-    below, above = (np.searchsorted(middles, magnitude, side) for side in ("left", "right"))
+    below, above = (_E2M1_MIDDLES.searchsorted(magnitude, side) for side in ("left", "right"))
     return np.where(below % 2 == 0, below, above) | words >> 31 << 3
 
 
 def _permute_bytes(high, low, selectors):
-    pool = np.stack((low, high), axis=1).view(np.uint8)
-    signs = (pool[:, 1::2] >> 7) * np.uint8(0xFF)
-    pool = np.hstack((pool, signs, np.zeros_like(pool[:, :1]), np.full_like(pool[:, :1], 0xFF)))
-    picks = selectors.view(np.uint8).reshape(-1, 4).clip(max=pool.shape[1] - 1)
-    return np.take_along_axis(pool, picks, axis=1).view(np.uint32).ravel()
+    """The choices are the eight bytes, the signs of the four halves, zeros, and from 13 up ones."""
+    words = np.empty((LANES, 4), np.uint32)
+    words[:, 0], words[:, 1], words[:, 3] = low, high, 0xFF00
+    pool = words.view(np.uint8)
+    pool[:, 8:12] = pool[:, 1:8:2].view(np.int8) >> 7
+    return pool[_LANE_OF_BYTE, np.minimum(selectors.view(np.uint8), 13)].view(np.uint32)
 
 
 def _signed_field(words, start, width):

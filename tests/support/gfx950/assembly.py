@@ -1,5 +1,6 @@
 """Assembly text to instructions, and to what the kernel expects of its launch."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -38,6 +39,11 @@ class Instruction:
     modifiers: dict
     text: str
 
+    @functools.cached_property
+    def is_plain(self):
+        """Whether it has no modifier, and none of a sign either."""
+        return not self.modifiers and not any(operand.absolute or operand.negated for operand in self.operands)
+
 
 @dataclass(frozen=True)
 class Binary:
@@ -47,6 +53,7 @@ class Binary:
     arguments: list[tuple[int, int]]  # The offset and size of each.
 
 
+@functools.cache
 def _operand(text, opcode):
     if text == "off":
         return Operand("off")

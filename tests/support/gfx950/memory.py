@@ -25,7 +25,7 @@ class GlobalMemory:
         self._bytes = np.concatenate([storage[offsets] for storage, offsets in self._parts])[first]
 
     def _find(self, addresses):
-        index = np.searchsorted(self._addresses, addresses).clip(max=len(self._addresses) - 1)
+        index = self._addresses[:-1].searchsorted(addresses)
         if (missing := self._addresses[index] != addresses).any():
             raise EmulationError(f"out-of-bounds access to global address {addresses[missing][0]:#x}")
         return index

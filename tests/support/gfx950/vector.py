@@ -33,6 +33,8 @@ _COMPARED_AS = {
 
 def _sources(wave, instruction, first=1):
     """After the choice of a byte or a half (SDWA), and the modifiers of the sign."""
+    if instruction.is_plain:
+        return [wave.read(operand) for operand in instruction.operands[first:]]
     if any(instruction.modifiers.get("op_sel", ())):
         raise EmulationError("op_sel is not modelled for this instruction")
     sources = []

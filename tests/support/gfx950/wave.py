@@ -1,5 +1,7 @@
 """The registers of one wavefront. A scalar value is a Python integer, and a vector value is 64 uint32 lanes."""
 
+import functools
+
 import numpy as np
 
 from support.gfx950.assembly import EXEC, VCC, Operand
@@ -28,6 +30,13 @@ def sign_extend(value, width):
     return (value + half) % (2 * half) - half
 
 
+@functools.lru_cache(4096)
+def _in_every_lane(word):
+    words = np.full(LANES, word, np.uint32)
+    words.flags.writeable = False
+    return words
+
+
 class Wave:
     def __init__(self, memory, lds):
         self.memory, self.lds = memory, lds
@@ -35,11 +44,13 @@ class Wave:
         self.vectors = np.full((512, LANES), WORD, np.uint32)
         self.scc = False
         self.executed = []
-        self.active = np.ones(LANES, bool)
+        self.active, self._all_active = np.ones(LANES, bool), True
 
     def scalar(self, operand):
         if operand.kind == "constant":
             return operand.value
+        if operand.words == 1:
+            return self.scalars[operand.value]
         return sum(self.scalars[operand.value + i] << 32 * i for i in range(operand.words))
 
     def set_scalar(self, operand, value):
@@ -47,6 +58,7 @@ class Wave:
             self.scalars[operand.value + i] = int(value) >> 32 * i & WORD
         if operand.value == EXEC:
             self.active = self.mask(EXEC_MASK)
+            self._all_active = self.active.all()
 
     def mask(self, operand):
         packed = (self.scalar(operand) % 2**LANES).to_bytes(LANES // 8, "little")
@@ -58,10 +70,13 @@ class Wave:
     def read(self, operand, word=0):
         if operand.kind == "vector":
             return self.vectors[operand.value + word].copy()
-        return np.full(LANES, self.scalar(operand) >> 32 * word & WORD, np.uint32)
+        return _in_every_lane(self.scalar(operand) >> 32 * word & WORD)
 
     def write(self, operand, values, word=0):
-        np.copyto(self.vectors[operand.value + word], values, casting="unsafe", where=self.active)
+        if self._all_active:
+            self.vectors[operand.value + word] = values
+        else:
+            np.copyto(self.vectors[operand.value + word], values, casting="unsafe", where=self.active)
 
     def read_wide(self, operand):
         return self.read(operand).astype(np.uint64) | self.read(operand, 1).astype(np.uint64) << np.uint64(32)

@@ -110,9 +110,13 @@ def test_the_gemm_tasks(device, name):
     assert_task_result(name, data, _compiled(TASKS[name].function)(data))
 
 
-def test_inductor(device):
+def test_inductor(device, monkeypatch):
     if shutil.which("g++") is None:
         pytest.skip("inductor needs a C++ compiler")
+    if device.type == "cpu":
+        # Probing for vector units and precompiling headers take most of the time, and serve only Inductor's own loops.
+        monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+        monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
     weight = random_fp4("mxfp4", (256, 256), device, layout="prepared")
     mm_data, gemv_data = mxfp4_mm_data(4, 64, 512, device), nvfp4_gemv_data(128, 256, 2, device)
 

@@ -93,6 +93,7 @@ def test_it_writes_what_the_function_gives_and_reports_the_true_divergence(model
 
 
 def test_the_seed_decides_the_bytes(run, device):
+    write(tiny_model("mixtral", num_hidden_layers=1))
     for out, seed in (("first", 0), ("again", 0), ("other", 1)):
         status, printed, progress = run(f"dense {out} --calibrate {FEW} --seed {seed}", device)
         assert status == 0 and "Writing calibration text" in progress
@@ -195,16 +196,30 @@ def test_other_forms_of_a_text_give_the_same_tokens(name, content, encoding):
     assert torch.equal(text_of(name).rows, text_of("text.txt").rows)
 
 
-def test_chats_go_through_the_template_and_files_share_the_rows():
-    chat = [{"role": "user", "content": "w3 " * 7}]
-    Path("chat.jsonl").write_text(f"{json.dumps({'messages': chat})}\n{json.dumps(chat)}\n" * 1000)
-    rows = read_rows([Path("chat.jsonl"), Path("text.txt")], tiny_tokenizer(), (10, 8), 0).tolist()
-    assert rows.count([1] + [3] * 7) == 5 and len(rows) == 10
+@pytest.mark.parametrize("record", [lambda chat: {"messages": chat}, lambda chat: chat])
+def test_chats_go_through_the_template_and_files_share_the_rows(record):
+    chats = [[{"role": "user", "content": " ".join(line.split()[:7])}] for line in LINES]
+    Path("chats").write_text("\n".join(json.dumps(record(chat)) for chat in chats))
+    rows = read_rows([Path("chats"), Path("text.txt")], tiny_tokenizer(), (10, 8), 0).tolist()
+    assert len(rows) == 10 and sum(row[0] == 1 and row[1:] in WORDS[:, :7].tolist() for row in rows) == 5
 
 
-def test_only_the_beginning_of_a_large_file_is_read():
-    Path("large.jsonl").write_text((json.dumps(LINES[0]) + "\n") * 5000 + "broken")
-    assert text_of("large.jsonl").rows.shape == (16, 64)
+def test_a_large_file_is_read_only_as_far_as_it_is_needed():
+    lines = [" ".join(f"w{word}" for word in line) for line in torch.randint(3, 64, (3000, 16)).tolist()]
+    Path("bulky.jsonl").write_text("".join(json.dumps({"text": x, "id": "x" * 2000}) + "\n" for x in lines) + "broken")
+    Path("book.txt").write_text("w3\n" + " ".join(lines))
+    assert text_of("bulky.jsonl").rows.shape == text_of("book.txt").rows.shape == (16, 64)
+
+
+def test_no_row_is_both_used_and_held_out():
+    text = text_of("text.txt", "text.txt")
+    assert len(torch.cat([text.rows, text.held_out]).unique(dim=0)) == 18
+
+
+def test_other_mistakes_are_reported_before_the_model_writes(run, monkeypatch):
+    monkeypatch.delattr(options, "own_text")
+    assert "no layer that can be quantized" in run("dense out --calibrate --skip '*'")[2]
+    assert "text.txt" in run("dense text.txt/out --calibrate")[2]
 
 
 @pytest.mark.parametrize(
@@ -212,7 +227,7 @@ def test_only_the_beginning_of_a_large_file_is_read():
     [
         ("a.txt", " \n", "a.txt: it holds no text"),
         ("a.txt", "w3 w4", "a.txt: it has only 2 tokens"),
-        ("a.txt", "w3 " * 1100, "too short: it fills only 1088 tokens; expected at least 1216"),
+        ("a.txt", " ".join(LINES[:35]), "too short: its distinct rows have only 1088 tokens; expected at least 1216"),
         ("a.jsonl", '"w3"\n\n{"text": "w4"', "a.jsonl: line 3 is not valid JSON"),
         ("a.jsonl", '{"prompt": "w3"}', "a.jsonl: line 1 holds neither a text nor a chat"),
         ("a.json", '[\n{"text": "w3"}\n]', "expected JSON Lines"),

@@ -125,6 +125,25 @@ def test_the_same_inputs_give_the_same_bytes_and_siblings_share_a_scale(device):
         assert ours.get_submodule(name).input_scale is None
 
 
+@pytest.mark.parametrize("model_type", ["llama", "mixtral", "llama4_text"])
+def test_padding_is_left_out(model_type):
+    dense, mask = one_layer(model_type), (torch.arange(32) < 20).long().expand(32, 32)
+    first, second = (
+        calibrated(dense, inputs=[{"input_ids": ROWS[:32].where(mask == 1, padding), "attention_mask": mask}])
+        for padding in (0, 7)
+    )
+    assert_same_state(first, second)
+
+
+@torch.inference_mode()
+def test_under_inference_mode():
+    dense = torch.nn.Sequential(torch.nn.Linear(32, 32))
+    dense.register_forward_hook(lambda module, args, output: output.relu_())
+    dense.append(torch.nn.Linear(32, 32))
+    outer = torch.nn.Sequential(dense, torch.nn.Linear(32, 32))
+    assert len(packed_layers(calibrated(outer, inputs=[torch.randn(64, 32)]))) == 3
+
+
 def test_input_scales_cover_the_calibration_inputs(device):
     dense = one_layer("mixtral").to(device)
     ours = calibrated(dense, activations="nvfp4")
@@ -185,7 +204,8 @@ def test_layers_that_no_input_reaches_are_rounded():
         ([], ValueError, "calibration is empty"),
         (ROWS, TypeError, "calibration is a Tensor"),
         ({"input_ids": ROWS}, TypeError, "calibration is a dict"),
-        (["a text"], TypeError, "calibration holds a str"),
+        (["a text"], TypeError, r"calibration\[0\] is a str"),
+        ([ROWS, {"input_ids": [1, 2]}], TypeError, r"calibration\[1\] is a dict with no tensor"),
         (itertools.repeat(ROWS), ValueError, "more than 2048 inputs"),
         ([ROWS, ROWS + VOCABULARY], IndexError, "out of range"),
     ],

@@ -11,7 +11,6 @@ import typer
 
 from fp4kit.checkpoint.documents import shown_bytes
 from fp4kit.checkpoint.memory import device_memory
-from fp4kit.checkpoint.sources import CONFIG
 from fp4kit.cli import model_options as options
 from fp4kit.cli.output import CommandError, note, progress_bar
 from fp4kit.formats.layouts import ceil_div
@@ -77,12 +76,13 @@ def calibration_text(
         rows = read_rows(files, tokenizer, shape, seed)
         options.require_known_tokens(model, rows, folder)
     else:
-        with options.running([folder], CONFIG), progress_bar("Writing calibration text") as advance:
+        with progress_bar("Writing calibration text") as advance:
             rows = own_text(source, tokenizer, shape, seed, device, advance)
     used = min(wanted, len(rows) - _held_out(len(rows))) if len(rows) < shape[0] else wanted
     if used * length < FEWEST_TOKENS:
         fewest = ceil_div(FEWEST_TOKENS, length)
-        problem = f"it fills only {rows.numel()} tokens; expected at least {(fewest + _held_out(fewest + 1)) * length}"
+        fewest += _held_out(fewest + 1)
+        problem = f"its distinct rows have only {rows.numel()} tokens; expected at least {fewest * length}"
         raise CommandError(f"{' and '.join(map(str, files))}: the calibration text is too short: {problem}")
     if used < wanted:
         note(f"warning: the text gives only {used * length} of {wanted * length} calibration tokens")

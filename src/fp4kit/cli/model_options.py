@@ -90,7 +90,7 @@ def running(folders: Sequence[Path], *files: str) -> Iterator[None]:
     """transformers checks few settings when it reads them, so a wrong one fails only here, with any kind of error."""
     try:
         yield
-    except (OSError, ValueError, ImportError, torch.OutOfMemoryError):
+    except (OSError, ValueError, ImportError, torch.OutOfMemoryError, CommandError, typer.BadParameter):
         raise  # These say what is wrong by themselves.
     except Exception as error:
         problem = f"the model failed, perhaps on a setting in {' or '.join(files)}: {type(error).__name__}: {error}"

@@ -80,19 +80,31 @@ def showing_progress() -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
-    """Gives a function that takes the fraction done. A log gets a line for every tenth in place of the bar."""
+    """Gives a function that takes the fraction done. A log gets a line for every tenth in place of the bar.
+
+    Nothing shows, and no time counts, until its first call.
+    """
     console = Console(stderr=True)
     if console.is_terminal:
         columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
         # By default the estimate forgets steps that are half a minute old, and a large layer takes longer.
-        with Progress(*columns, console=console, transient=True, speed_estimate_period=math.inf) as progress:
-            task = progress.add_task(title, total=1)
-            yield lambda fraction: progress.update(task, completed=fraction)
+        progress = Progress(*columns, console=console, transient=True, speed_estimate_period=math.inf)
+        task = progress.add_task(title, total=1)
+
+        def show(fraction: float) -> None:
+            progress.start()
+            progress.update(task, completed=fraction)
+
+        try:
+            yield show
+        finally:
+            progress.live.stop()
         return
-    logged, start = -1, time.monotonic()
+    logged, start = -1, 0.0
 
     def log(fraction: float) -> None:
-        nonlocal logged
+        nonlocal logged, start
+        start = start or time.monotonic()
         if int(fraction * LOGGED_STEPS) > logged:
             logged = int(fraction * LOGGED_STEPS)
             minutes = round((time.monotonic() - start) * (1 - fraction) / fraction / 60) if logged else 0

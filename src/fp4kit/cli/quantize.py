@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import enum
+import functools
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -61,10 +62,11 @@ def quantize(
         check_target(out, force)
         source = open_source(find_folder(model), out)
         spec, recipe = _choose_recipe(format.value if format else default_format(source.skeleton), recipe, activations)
-        text = None
+        get_text = None
         if calibrate or calibration_text or calibration_tokens or activations:
-            text = calibration.calibration_text(source, calibration_text or (), calibration_tokens, seed, where)
-        blaming_the_model = running([source.config.path.parent], CONFIG) if text else contextlib.nullcontext()
+            files = calibration_text or ()
+            get_text = functools.partial(calibration.calibration_text, source, files, calibration_tokens, seed, where)
+        blaming_the_model = running([source.config.path.parent], CONFIG) if get_text else contextlib.nullcontext()
         with blaming_the_model, signals_as_interrupt(then_end=False), progress_bar("Quantizing") as advance:
             report = convert(
                 source,
@@ -76,9 +78,10 @@ def quantize(
                 overwrite=force,
                 device=where,
                 advance=advance,
-                text=text,
+                get_text=get_text,
                 is_w4a4=activations is not None,
             )
+    text = report.text
     if json:
         document = {"folder": str(out), "format": spec.name, "recipe": recipe} | _as_json(report)
         print_json(document | ({"calibration": _calibration_as_json(report, text)} if text else {}))

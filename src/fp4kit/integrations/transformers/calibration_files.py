@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import random
 from collections.abc import Iterator, Sequence
@@ -16,23 +17,12 @@ from fp4kit.integrations.transformers.tokenizer import chat_tokens
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # Rows are drawn from several times the text that they need, and the rest of a large file is never read.
-_CHARACTERS_READ_PER_TOKEN = 32
+_TOKENS_READ_PER_TOKEN = 4
 _EXPECTED = 'a string, {"text": ...}, or {"messages": [{"role": ..., "content": ...}, ...]}'
 
 
-def _beginning(path: Path, characters: int) -> str:
-    """Returns at least that much of the file, or all of it, and ends with a whole line if it can."""
-    with contextlib.closing(read_prefixes(path)) as prefixes:
-        text = next(prefixes)
-        for longer in prefixes:
-            if len(text) >= characters and ("\n" in text.strip() or not _is_json_lines(path, text)):
-                return text.rpartition("\n")[0] or text
-            text = longer
-    return text
-
-
 def _is_json_lines(path: Path, text: str) -> bool:
-    return path.suffix.lower() in _JSON_SUFFIXES or text.lstrip().startswith('{"')
+    return path.suffix.lower() in _JSON_SUFFIXES or text.lstrip().startswith(('{"', '[{"'))
 
 
 def _is_chat(value: Any) -> bool:
@@ -68,14 +58,28 @@ def _documents(path: Path, text: str, tokenizer: Any) -> Iterator[list[int]]:
                 raise FileError(path, f"line {number}: {error}") from error
 
 
+def _tokens(path: Path, tokenizer: Any, enough: int) -> list[int]:
+    """Those of all the documents, or of a beginning of the file that has `enough`."""
+
+    def joined(text: str) -> list[int]:
+        return [token for document in _documents(path, text, tokenizer) for token in document]
+
+    with contextlib.closing(read_prefixes(path)) as prefixes:
+        text = next(prefixes)
+        for longer in prefixes:
+            if len(tokens := joined(text.rpartition("\n")[0] if _is_json_lines(path, text) else text)) >= enough:
+                return tokens
+            text = longer
+    if not text.strip():
+        raise FileError(path, "it holds no text")
+    return joined(text)
+
+
 def _rows(path: Path, tokenizer: Any, shape: tuple[int, int]) -> list[list[int]]:
     """Documents are joined and cut into rows. Each starts with the model's first token, where attention rests."""
     count, length = shape
-    text = _beginning(path, _CHARACTERS_READ_PER_TOKEN * count * length)
-    if not text.strip():
-        raise FileError(path, "it holds no text")
+    tokens = _tokens(path, tokenizer, _TOKENS_READ_PER_TOKEN * count * length)
     start = [each for each in tokenizer("").input_ids[:1] if each == tokenizer.bos_token_id]
-    tokens = [token for document in _documents(path, text, tokenizer) for token in document]
     if tokens[: len(start)] == start:
         del tokens[: len(start)]
     step = length - len(start)
@@ -90,6 +94,7 @@ def read_rows(paths: Sequence[Path], tokenizer: Any, shape: tuple[int, int], see
     files = [_rows(path, tokenizer, shape) for path in paths]
     for rows in files:
         generator.shuffle(rows)
-    turns = [rows[turn] for turn in range(shape[0]) for rows in files if turn < len(rows)][: shape[0]]
+    # A repeated row adds nothing, and could be both calibrated on and held out.
+    turns = list(dict.fromkeys(tuple(row) for turn in itertools.zip_longest(*files) for row in turn if row))[: shape[0]]
     generator.shuffle(turns)
     return torch.tensor(turns)

@@ -30,7 +30,7 @@ from fp4kit.integrations.transformers.layerwise import layerwise_calibration
 from fp4kit.integrations.transformers.other_readers import warn
 from fp4kit.integrations.transformers.source_layout import SourceLayout
 from fp4kit.integrations.transformers.stored_names import module_of
-from fp4kit.integrations.transformers.writer import PackedWeight, Tensors, Writer, without_settings
+from fp4kit.integrations.transformers.writer import PackedWeight, Writer, without_settings
 from fp4kit.ops.tensor import FP4Tensor
 from fp4kit.quantization.kept_dense import kept_dense
 from fp4kit.quantization.layers import is_named_by, weights_of
@@ -76,6 +76,7 @@ class Report:
     dense_by_default: dict[str, str] = field(default_factory=dict)  # It gives the reason for some of those.
     carried: str = ""
     source_is_fp8: bool = False
+    text: CalibrationText | None = None
     fallbacks: dict[str, Sequence[str]] = field(default_factory=dict)  # Why each matrix in a layer was not calibrated.
     divergences: tuple[float, float] | None = None  # On the held-out text: calibrated, and plainly rounded.
 
@@ -210,12 +211,13 @@ def convert(
     overwrite: bool,
     device: torch.device,
     advance: Callable[[float], None],
-    text: CalibrationText | None = None,
+    get_text: Callable[[], CalibrationText] | None = None,
     is_w4a4: bool = False,
 ) -> Report:
     """Writes what `quantize_model` and `save` would, with `kept_dense` in `skip`. `advance` gets the fraction done.
 
-    With `text` the weights are calibrated, and only then can NVFP4 be W4A4.
+    With `get_text` the weights are calibrated, and only then can NVFP4 be W4A4. It may take minutes, so it is called
+    after every check.
     """
     source, skeleton, dense = checkpoint.config.path.parent, checkpoint.skeleton, checkpoint.dense
     chosen, reasons = _choose(skeleton, format, skip, include)
@@ -239,25 +241,27 @@ def convert(
         source_is_fp8=checkpoint.family is not None,
     )
     quantizer, groups = _Quantizer(checkpoint, format, recipe, device, report), sibling_groups(skeleton, chosen)
-    weights = quantizer.calibrated(groups, text, is_w4a4=is_w4a4) if text else quantizer.rounded(groups)
 
-    def tensors() -> Tensors:
+    def tensors() -> Generator[tuple[str, torch.Tensor], None, None]:
         done, total = 0, sum(dense[key].nbytes for key in schemes)
+        text = report.text = get_text() if get_text else None
         advance(0)
         yield from writer.dense(copied)
         yield from writer.carried_tensors()
-        for key, weight in weights:
-            yield from writer.packed(key, weight)
-            del weight  # It must be freed before the next is made.
-            done += dense[key].nbytes
-            advance(done / total)
+        weights = quantizer.calibrated(groups, text, is_w4a4=is_w4a4) if text else quantizer.rounded(groups)
+        with contextlib.closing(weights):
+            for key, weight in weights:
+                yield from writer.packed(key, weight)
+                del weight  # It must be freed before the next is made.
+                done += dense[key].nbytes
+                advance(done / total)
 
-    with atomic_folder(target, overwrite, source) as partial, contextlib.closing(weights):
+    with atomic_folder(target, overwrite, source) as partial, contextlib.closing(tensors()) as contents:
         # The code that "auto_map" names is not copied.
         config = {key: value for key, value in without_settings(checkpoint.config.values).items() if key != "auto_map"}
         write_json(partial / CONFIG, config | {"quantization_config": writer.settings()})
         if (source / GENERATION_CONFIG).is_file():
             copy_file(source / GENERATION_CONFIG, partial / GENERATION_CONFIG)
         copy_tokenizer(source, partial)
-        report.packed_bytes = write_weights(partial, placeholders, tensors())
+        report.packed_bytes = write_weights(partial, placeholders, contents)
     return report

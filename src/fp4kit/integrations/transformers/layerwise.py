@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from fp4kit.integrations.transformers.skeleton import compute_buffers, require_l
 from fp4kit.quantization.calibration.passes import replacing
 from fp4kit.quantization.calibration.walk import Calibration
 from fp4kit.quantization.layers import is_plain_linear
+from fp4kit.quantization.stacks import stacks_in
 
 _HOST = torch.device("cpu")
 # These are shares of a device's memory, while the model writes its text.
@@ -36,7 +38,8 @@ def _cache_bytes(model: Any, length: int) -> int:
     """Those of one row's keys and values, if every layer has plain attention."""
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
-    width = model.get_input_embeddings().weight.shape[1] * (getattr(config, "num_key_value_heads", 0) or heads) // heads
+    head_dim = getattr(config, "head_dim", None) or model.get_input_embeddings().weight.shape[1] // heads
+    width = head_dim * (getattr(config, "num_key_value_heads", None) or heads)
     return int(2 * config.num_hidden_layers * length * width * model.dtype.itemsize)
 
 
@@ -60,7 +63,13 @@ def own_text(
         model = load(folder, dtype=dtype, **place)
     require_language_model(model, folder)
     batch_rows = min(_MOST_ROWS_AT_ONCE, max(1, int(_CACHE_SHARE * memory) // _cache_bytes(model, shape[1])))
-    return sample_text(model, tokenizer, shape, batch_rows, seed, device, advance)
+    if device != _HOST and stacks_in(model):
+        # Some releases of `generate` would otherwise copy an expert's weights for each token that is routed to it.
+        model.set_experts_implementation("eager")
+    rows = sample_text(model, tokenizer, shape, batch_rows, seed, device, advance)
+    del model
+    gc.collect()  # accelerate's hooks and their modules refer to each other.
+    return rows
 
 
 def layerwise_calibration(

@@ -26,16 +26,20 @@ class RoutedTokens:
         self._module = module
         self._batches: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def add(self, arguments: Sequence[Any], dense_arguments: Sequence[Any]) -> None:
+    def add(self, arguments: Sequence[Any], dense_arguments: Sequence[Any], mask: torch.Tensor | None) -> None:
         x, dense_x = (each[0].flatten(0, -2) for each in (arguments, dense_arguments))
+        copies = len(self._module.get_parameter(DOWN)) if is_llama4_stack(self._module) else 1
+        is_used = torch.ones(len(x), dtype=torch.bool, device=x.device)
+        if mask is not None and copies * len(mask) == len(x):
+            is_used = mask.to(x.device).repeat(copies)
         if is_llama4_stack(self._module):
             # It is given every token once for each expert, times a score that is zero unless the router chose that one.
-            rows = x.any(-1).nonzero().flatten()
-            ids, x, dense_x = rows[:, None] // (len(x) // len(self._module.get_parameter(DOWN))), x[rows], dense_x[rows]
+            ids = torch.arange(copies, device=x.device).repeat_interleave(len(x) // copies)[:, None]
+            is_used &= x.any(-1)
             dense_x = torch.where(dense_x.any(-1, keepdim=True), dense_x, x)
         else:
             ids = arguments[1].reshape(len(x), -1)
-        self._batches.append((torch.stack((x, dense_x), 1).cpu(), ids.cpu()))
+        self._batches.append((torch.stack((x[is_used], dense_x[is_used]), 1).cpu(), ids[is_used].cpu()))
 
     def of(self, expert: int, device: torch.device) -> Iterator[tuple[torch.Tensor, ...]]:
         """Yields batches of its tokens, each as the quantized model has them and as the dense one does."""

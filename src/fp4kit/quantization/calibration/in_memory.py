@@ -11,6 +11,7 @@ import torch
 
 from fp4kit.formats.spec import Format
 from fp4kit.quantization.calibration.results import CalibratedWeight, describe_fallbacks
+from fp4kit.quantization.calibration.running import map_tensors
 from fp4kit.quantization.calibration.walk import Calibration
 
 _MOST_INPUTS = 2048  # Each takes two threads.
@@ -25,9 +26,12 @@ def _checked(calibration: Iterable[Any]) -> list[Any]:
         raise ValueError("calibration is empty; expected inputs for the model")
     if len(inputs) > _MOST_INPUTS:
         raise ValueError(f"calibration has more than {_MOST_INPUTS} inputs; expected fewer, in larger batches")
-    for each in inputs:
-        if not isinstance(each, (torch.Tensor, tuple, list, Mapping)):
-            raise TypeError(f"calibration holds a {type(each).__name__}; expected {_KINDS}, such as a tokenizer gives")
+    for index, each in enumerate(inputs):
+        tensors: list[torch.Tensor] = []
+        map_tensors(tensors.append, each)
+        if not any(tensor.numel() for tensor in tensors):
+            found = f"calibration[{index}] is a {type(each).__name__} with no tensor, or only empty ones"
+            raise TypeError(f"{found}; expected {_KINDS}, as a tokenizer gives with return_tensors='pt'")
     return inputs
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -23,11 +24,22 @@ def _tokens(x: torch.Tensor) -> torch.Tensor:
     return x.reshape(-1, x.shape[-1]).float()
 
 
+class Batch(NamedTuple):
+    call: Call
+    dense_call: Call  # The same input's, in the dense model.
+    mask: torch.Tensor | None  # For each token, whether it is more than padding.
+
+    def unpadded(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Rows that are not the input's tokens, such as an image's patches, all stay."""
+        if self.mask is None or len(self.mask) != len(tokens):
+            return tokens
+        return tokens[self.mask.to(tokens.device)]
+
+
 @dataclass(frozen=True)
 class LayerCalibration:
     runner: Runner
-    # Each batch's call in the model that is being quantized, and in the dense one.
-    calls: Sequence[tuple[Call, Call]]
+    batches: Sequence[Batch]
     # This holds the decoded weights of the modules that are done, and grows.
     weights: dict[tuple[Module, str], torch.Tensor] = field(default_factory=dict)
 
@@ -48,8 +60,8 @@ class LayerCalibration:
     def _groups(self, modules: list[Module]) -> list[list[Module]]:
         """Linear layers that are given the same tensor share their statistics. Names would not prove that they are."""
         seen: Mapping[Module, tuple[object, ...]] = {}
-        if self.calls and modules:
-            seen, _ = self.runner.observe(self.calls[0][0], self.weights, modules, to_the_end=True)
+        if self.batches and modules:
+            seen, _ = self.runner.observe(self.batches[0].call, self.weights, modules, to_the_end=True)
         groups: dict[int, list[Module]] = {}
         for module in (*seen, *(each for each in modules if each not in seen)):
             has_shared_input = module in seen and not stack_of(module)
@@ -61,7 +73,7 @@ class LayerCalibration:
 
         Architectures do not declare this, so it adds a probe to that output and looks for it in the result.
         """
-        call, forward = self.calls[0][0], linear.forward
+        call, forward = self.batches[0].call, linear.forward
         seen, hidden = self.runner.observe(call, self.weights, [linear], to_the_end=True)
         if not seen or hidden is None or hidden.shape[-1] != linear.out_features:
             return None
@@ -79,25 +91,27 @@ class LayerCalibration:
         """With a `gain` the drift is that of the hidden states, and otherwise that of the inputs of `linear`."""
         weight = linear.get_parameter("weight")
         statistics = Statistics(weight.shape[1], weight.device)
-        for call, dense_call in self.calls:
-            seen, hidden = self.runner.observe(call, self.weights, [linear], to_the_end=gain is not None)
+        for batch in self.batches:
+            seen, hidden = self.runner.observe(batch.call, self.weights, [linear], to_the_end=gain is not None)
             if not seen or not seen[linear][0].numel():
                 continue
-            dense_seen, dense_hidden = self.runner.observe(dense_call, {}, [linear], to_the_end=gain is not None)
-            x, drift, factors = _tokens(seen[linear][0]), None, None
+            dense_seen, dense_hidden = self.runner.observe(batch.dense_call, {}, [linear], to_the_end=gain is not None)
+            inputs, drift, factors = seen[linear][0], None, None
+            x = batch.unpadded(_tokens(inputs))
             # Where a router picks some of the tokens, the two models' rows need not be of the same ones.
-            sees_all = any(each.shape[:-1].numel() == len(x) for each in floats_in((call.args, call.kwargs)))
-            if gain is not None and hidden is not None and dense_hidden is not None:
-                states = _tokens(dense_hidden)
-                drift, factors = (states - _tokens(hidden)) / gain, relative_to(states)
-            elif dense_seen and dense_seen[linear][0].shape == seen[linear][0].shape:
-                drift = _tokens(dense_seen[linear][0]) - x
-            statistics.add(x, drift if sees_all else None, factors)
+            given = floats_in((batch.call.args, batch.call.kwargs))
+            sees_all = any(each.shape[:-1].numel() == inputs.shape[:-1].numel() for each in given)
+            if sees_all and gain is not None and hidden is not None and dense_hidden is not None:
+                states = batch.unpadded(_tokens(dense_hidden))
+                drift, factors = (states - batch.unpadded(_tokens(hidden))) / gain, relative_to(states)
+            elif sees_all and gain is None and dense_seen and dense_seen[linear][0].shape == inputs.shape:
+                drift = batch.unpadded(_tokens(dense_seen[linear][0])) - x
+            statistics.add(x, drift, factors)
         return statistics
 
     def _linears(self, group: list[Module], plain: list[FP4Tensor], later: list[Module]) -> list[CalibratedWeight]:
         with silenced(later):  # The layer's result is then the residual as it stands after this group.
-            gain = self._residual_gain(group[0]) if self.calls and len(group) == 1 else None
+            gain = self._residual_gain(group[0]) if self.batches and len(group) == 1 else None
             statistics = self._statistics(group[0], gain)
         input_scale = input_scale_for([statistics.amax])
         try:
@@ -109,9 +123,9 @@ class LayerCalibration:
 
     def _experts(self, module: Module, plain: Mapping[str, FP4Tensor]) -> dict[str, CalibratedWeight]:
         routed = RoutedTokens(module)
-        for call, dense_call in self.calls:
+        for call, dense_call, mask in self.batches:
             seen, _ = self.runner.observe(call, self.weights, [module], to_the_end=False)
             dense_seen, _ = self.runner.observe(dense_call, {}, [module], to_the_end=False)
             if seen:
-                routed.add(seen[module], dense_seen.get(module, seen[module]))
+                routed.add(seen[module], dense_seen.get(module, seen[module]), mask)
         return calibrate_experts(module, plain, routed)

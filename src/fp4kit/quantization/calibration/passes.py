@@ -52,7 +52,7 @@ class ForwardPass(threading.Thread):
 
     def __init__(self, forward: Callable[[], Any]) -> None:
         super().__init__(daemon=True)
-        self._forward = forward
+        self._forward, self._is_inference = forward, torch.is_inference_mode_enabled()
         self._outputs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._stops: queue.SimpleQueue[Call | BaseException | None] = queue.SimpleQueue()
         self.call: Call | None = None
@@ -63,7 +63,7 @@ class ForwardPass(threading.Thread):
         if torch.get_num_threads() > 1:
             torch.set_num_threads(1)
         try:
-            with torch.no_grad():
+            with torch.inference_mode(self._is_inference), torch.no_grad():
                 self.result = self._forward()
             self._stops.put(None)
         except BaseException as error:

@@ -18,7 +18,7 @@ Weights = Mapping[tuple[Module, str], torch.Tensor]
 """Stand-ins for parameters, by their module and their name in it."""
 
 
-def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     """Copies the containers too. torch's pytrees would pass over the `UserDict`s in which layers share state."""
     if isinstance(value, torch.Tensor):
         return function(value)

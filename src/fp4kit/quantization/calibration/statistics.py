@@ -54,7 +54,7 @@ class Statistics:
         self.amax = self.amax.maximum(x.abs().amax())
         if factors is not None:
             x, drift = x * factors.to(x), None if drift is None else drift * factors.to(drift)
-        with _bfloat16_products():
+        with _bfloat16_products() if x.is_cpu else contextlib.nullcontext():
             self._hessian.addmm_(x.T, x)
             if drift is not None:
                 self.drift = x.new_zeros((x.shape[1], drift.shape[1])) if self.drift is None else self.drift

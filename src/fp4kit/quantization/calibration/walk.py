@@ -17,7 +17,7 @@ import torch
 
 from fp4kit.formats.spec import Format
 from fp4kit.ops.tensor import FP4Tensor
-from fp4kit.quantization.calibration.layer import LayerCalibration
+from fp4kit.quantization.calibration.layer import Batch, LayerCalibration
 from fp4kit.quantization.calibration.passes import ForwardPass, waiting_at
 from fp4kit.quantization.calibration.results import CalibratedWeight, decoded
 from fp4kit.quantization.calibration.running import Module, Runner, Weights, map_tensors
@@ -47,6 +47,11 @@ def _forward(model: Module, inputs: Any) -> Any:
     if isinstance(inputs, Mapping):
         return model(**inputs)
     return model(*inputs) if isinstance(inputs, (tuple, list)) else model(inputs)
+
+
+def _padding_mask(inputs: Any) -> torch.Tensor | None:
+    mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+    return mask.flatten().bool() if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
 
 
 def _close(passes: list[ForwardPass]) -> None:
@@ -103,6 +108,7 @@ class Calibration:
         self, inputs: Sequence[Any], held_out: Sequence[Any] = ()
     ) -> Generator[tuple[str, CalibratedWeight], None, None]:
         """Yields each weight by its key in the state dict. Close the generator if you leave it early."""
+        self._masks = [_padding_mask(each) for each in inputs]
         with contextlib.ExitStack() as stack:
             stack.enter_context(_repeatable(self.model))
             stack.enter_context(waiting_at(self.layers))
@@ -170,10 +176,9 @@ class Calibration:
         weights: dict[tuple[Module, str], torch.Tensor],
     ) -> list[tuple[str, CalibratedWeight]]:
         """Adds the decoded results to `weights`."""
-        pairs = ((each.call_to(layer) for each in passes) for passes in samples)
-        calibration = LayerCalibration(
-            self._runner, [(ours, dense) for ours, dense in pairs if ours and dense], weights
-        )
+        calls = [[each.call_to(layer) for each in passes] for passes in samples]
+        batches = [Batch(a, b, mask) for (a, b), mask in zip(calls, self._masks, strict=False) if a and b]
+        calibration = LayerCalibration(self._runner, batches, weights)
         results = []
         for module, own, result in calibration.run({module: plain[module] for module in self._pending(layer)}):
             self._done[module, own] = result.to("cpu")

@@ -1,4 +1,8 @@
-"""Fits the cost model's constants to the output of `time_plans.py`, and prints them. It needs no GPU."""
+"""Fits the cost model's constants to the output of `time_plans.py`, and prints them. It needs no GPU.
+
+It also reports the loss on weight shapes that a fit leaves out, by cross-validation. Each fit starts from the constants
+in `fitted.py` and is drawn towards them, so that loss is optimistic for shapes to which they were once fitted.
+"""
 
 import argparse
 import json
@@ -14,6 +18,7 @@ from fp4kit.backends.cuda.plan.chip import H100
 from fp4kit.backends.cuda.plan.planner import candidates, cost
 from support.plans import plan_name
 
+FOLDS = 4
 ROUNDS = 12
 NUDGE = 1e-3
 LEVEL_WEIGHT = 0.3  # An error that all of a problem's plans share changes no choice.
@@ -46,10 +51,19 @@ def _errors(problems):
     return torch.cat(parts)
 
 
-def regret(problems):
-    losses = [float(times[_log_costs(problem, plans).argmin()] - times.min()) for problem, plans, times in problems]
+def losses_of(problems):
+    """For each problem, the logarithm of the chosen plan's time over the best plan's."""
+    return [float(times[_log_costs(problem, plans).argmin()] - times.min()) for problem, plans, times in problems]
+
+
+def regret(losses):
     mean, worst = math.expm1(sum(losses) / len(losses)), math.expm1(max(losses))
     return f"the chosen plan is {mean:.1%} slower than the best on average, and {worst:.0%} at worst"
+
+
+def _assign(constants, values):
+    for constant, value in zip(constants, values, strict=True):
+        setattr(*constant, value)
 
 
 def fit(problems, constants):
@@ -57,8 +71,7 @@ def fit(problems, constants):
     start = torch.tensor([getattr(*constant) for constant in constants], dtype=torch.float64).log()
 
     def residuals(logs):
-        for constant, value in zip(constants, logs.exp().tolist(), strict=True):
-            setattr(*constant, value)
+        _assign(constants, logs.exp().tolist())
         return torch.cat((_errors(problems), INERTIA * (logs - start)))
 
     logs, unit = start, torch.eye(len(start), dtype=torch.float64)
@@ -70,17 +83,54 @@ def fit(problems, constants):
     residuals(logs)
 
 
+def by_shape(problems):
+    """Groups by the weight's (N, K): the same weight at another M or in another format is too alike to test a fit."""
+    groups = defaultdict(list)
+    for problem, plans, times in problems:
+        groups[problem.n, problem.k].append((problem, plans, times))
+    return dict(sorted(groups.items()))
+
+
+def held_out_losses(problems, constants, folds):
+    """Each shape's losses under a fit without its fold. Leaves `fitted` as it was."""
+    groups, losses = by_shape(problems), {}
+    start = [getattr(*constant) for constant in constants]
+    for fold in range(min(folds, len(groups))):
+        left_out = list(groups)[fold::folds]
+        fit([each for shape in groups if shape not in left_out for each in groups[shape]], constants)
+        losses |= {shape: losses_of(groups[shape]) for shape in left_out}
+        _assign(constants, start)
+    return dict(sorted(losses.items()))
+
+
+def print_held_out(problems, constants, folds):
+    if len(by_shape(problems)) < 2:
+        print("Held out: nothing, because the times are of one shape")
+        return
+    losses = held_out_losses(problems, constants, folds)
+    print(f"Held out: {regret([loss for each in losses.values() for loss in each])}")
+    for (n, k), each in losses.items():
+        print(f"  N={n} K={k}: {regret(each)}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("times", type=Path)
     parser.add_argument("classes", nargs="+", help="those of plan/fitted.py to fit, such as Sm90Gemm")
+    parser.add_argument("--folds", type=int, default=FOLDS, help="fits that each leave some shapes out; 0 for none")
     options = parser.parse_args()
+    if options.folds < 2 and options.folds != 0:
+        parser.error(f"--folds must be 0 or at least 2, got {options.folds}")
     problems = list(timed_problems(options.times))
+    if not problems:
+        parser.error(f"{options.times} has no time of a current plan")
     groups = [getattr(fitted, name) for name in options.classes]
     constants = [(group, name) for group in groups for name in vars(group) if not name.startswith("_")]
-    print(f"Before: {regret(problems)}")
+    print(f"Before: {regret(losses_of(problems))}")
+    if options.folds:
+        print_held_out(problems, constants, options.folds)
     fit(problems, constants)
-    print(f"After: {regret(problems)}")
+    print(f"After: {regret(losses_of(problems))}")
     for group, name in constants:
         print(f"{group.__name__}.{name} = {getattr(group, name):.3g}")
 

@@ -69,6 +69,18 @@ def test_the_layers_pass_their_checks(bench_device, dtype):
     assert_all_timed(comparisons, {OURS, FLOOR, dtype})
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("clock", [timing.Clock.BETWEEN, timing.Clock.ISOLATED])
+def test_the_other_clocks_time_every_contender(monkeypatch, clock):
+    monkeypatch.setattr(timing, "MAX_COPIES", 3)
+    monkeypatch.setattr("fp4kit.bench.peers.humming_peer.available", lambda device: False)
+    device = timing.default_device()
+    with timing.using(clock):
+        comparisons = headline.run(device, [(4, 128, 192)], [(128, 256, 2)]) + layers.run(device, [(128, 256)], [1])
+        comparisons.append(gemm_tasks.run(device, group_gemm.TASK, [((128, 256, 256), (72, 256, 256))]))
+    assert_all_timed(comparisons, {OURS, FLOOR, BF16})
+
+
 def test_on_a_cpu_the_contenders_take_turns_and_no_failure_is_lost(monkeypatch):
     order, dense_us = [], iter([9.0, 1.0, 4.0])
     ours = iter([Timing(1.0), Timing(2.0), Timing(3.0, problem="wrong")])

@@ -6,7 +6,8 @@ import torch
 
 import fp4kit
 from fp4kit.bench.harness import timing
-from fp4kit.bench.suites import bandwidth, headline, latency, layers
+from fp4kit.bench.suites import bandwidth, gemm_tasks, headline, latency, layers
+from fp4kit.cli.bench import options
 from fp4kit.cli.main import main
 from fp4kit.ops import dispatch
 from fp4kit.tasks import group_gemm
@@ -120,6 +121,54 @@ def test_layers_on_the_cpu_says_that_it_runs_a_part_and_sums_up_both_formats(run
     assert "speed-up over bf16" in (tmp_path / "layers.svg").read_text()
 
 
+US_BY_CLOCK = {"back-to-back": 1, "between": 2, "isolated": 3}
+ALL_CLOCKS = "--clock isolated --clock between --clock back-to-back --clock between"
+
+
+@pytest.fixture
+def pretended_gpu(monkeypatch):
+    """The commands see a GPU. The suites run on the CPU, where each time tells which clock was in force."""
+    monkeypatch.setattr(timing, "default_device", lambda: torch.device("cuda", 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some card")
+    monkeypatch.setattr(options, "size_refusal", lambda *sizes: None)
+    monkeypatch.setattr("fp4kit.bench.peers.humming_peer.available", lambda device: False)
+    monkeypatch.setattr(timing, "_time_on_cpu", lambda calls: (US_BY_CLOCK[timing._clock.get().value], calls[-1]()))
+    monkeypatch.setattr(layers, "CPU_TURNS", 1)
+    monkeypatch.setitem(vars(group_gemm.TASK), "timed_shapes", (((4, 128, 64), (8, 128, 64)),))
+    for suite in (headline, gemm_tasks, layers):
+        monkeypatch.setattr(suite, "run", lambda _, *rest, run=suite.run: run(torch.device("cpu"), *rest))
+
+
+@pytest.mark.parametrize(
+    "command", ["bench --task mxfp4-mm --task nvfp4-group-gemm", "bench layers --m 2 --shape 8,32"]
+)
+def test_every_contender_is_timed_by_each_clock_on_the_same_data(run, pretended_gpu, command):
+    alone, together = (json.loads(run(f"{command} --json {clocks}")[1]) for clocks in ("", ALL_CLOCKS))
+    count, comparisons = len(alone["comparisons"]), together["comparisons"]
+    assert (comparisons[:count], together.get("summary")) == (alone["comparisons"], alone.get("summary"))
+    assert [each["clock"] for each in comparisons] == [clock for clock in US_BY_CLOCK for _ in range(count)]
+    for each, first in zip(comparisons, alone["comparisons"] * 3, strict=True):
+        timings = each["cases"][0]["timings"]
+        assert {found["us"] for found in timings.values()} == {US_BY_CLOCK[each["clock"]]}
+        assert timings["fp4kit"]["error"] == first["cases"][0]["timings"]["fp4kit"]["error"] < 1
+    means = [
+        (each["clock"], round(each["geometric_means"][0]["us"]["fp4kit"])) for each in together.get("summaries", ())
+    ]
+    assert means == ([*US_BY_CLOCK.items()] if "layers" in command else [])
+
+
+@pytest.mark.parametrize("command", ["bench --shape 2,64,64", "bench layers --m 2 --shape 8,32 --format nvfp4"])
+def test_tables_and_plots_name_their_clocks(run, pretended_gpu, tmp_path, command):
+    status, out, _ = run(f"{command} --clock between --clock isolated --plot clocks.svg")
+    assert status == 0
+    for text in (out, (tmp_path / "clocks.svg").read_text()):
+        assert "(between clock)" in text and "(isolated clock)" in text and "back-to-back" not in text
+
+
+def test_a_cpus_clock_is_not_named_like_a_gpus(run):
+    assert [each["clock"] for each in json.loads(run("bench --shape 2,64,64 --json")[1])["comparisons"]] == ["wall"]
+
+
 def test_overheads_on_the_cpu_times_quantize_alone(run):
     status, out, err = run("bench overheads --json")
     assert status == 0
@@ -156,6 +205,10 @@ def test_overheads_on_a_gpu_shows_the_cost_to_the_host(run, monkeypatch):
         ("bench --plot times.doc", ".png"),
         ("bench --task nvfp4", "nvfp4-dual-gemm"),
         ("bench --task nvfp4-gemm --shape 4,64,64", "its own shapes"),
+        ("bench --clock wall", "back-to-back"),
+        ("bench --clock isolated", "the isolated clock needs a GPU"),
+        ("bench --clock between layers", "options go after 'layers'"),
+        ("bench layers --clock back-to-back --clock between", "the between clock needs a GPU"),
         ("bench --json layers", "options go after 'layers'"),
         ("bench layers --m 0", "positive"),
         ("bench layers --m many", "--m"),

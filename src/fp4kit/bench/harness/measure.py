@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
 
 import fp4kit
-from fp4kit.bench.harness.results import Case, Timing
-from fp4kit.bench.harness.timing import time_calls
+from fp4kit.bench.harness.results import Case, Comparison, Timing
+from fp4kit.bench.harness.timing import Clock, time_calls, using
 
 T = TypeVar("T")
 
@@ -19,6 +20,7 @@ Check = Callable[[torch.Tensor], float]
 """A result's error, as a fraction of what is allowed."""
 
 ROUNDING_ALLOWANCE = 1.25
+CPU_CLOCK = "wall"
 
 progress = logging.getLogger("fp4kit.bench")
 
@@ -64,6 +66,19 @@ def measure(
         return _judge(us, [eager_error, check(result)])
 
     return attempt(run)
+
+
+def by_each_clock(
+    clocks: Iterable[Clock], device: torch.device, run: Callable[[], Iterable[Comparison]]
+) -> list[Comparison]:
+    """Runs a suite once for each clock, and names the clock in its comparisons. Its seeds give it the same data."""
+    comparisons = []
+    for clock in clocks:
+        name = clock.value if device.type == "cuda" else CPU_CLOCK
+        progress.info("Timing by the %s clock", name)
+        with using(clock):
+            comparisons += [replace(comparison, clock=name) for comparison in run()]
+    return comparisons
 
 
 def attempt(run: Callable[[], Timing]) -> Timing:

@@ -55,6 +55,15 @@ class Comparison:
     title: str
     cases: list[Case]
     by_m: bool = False  # Take a mean for each M, and none over all cases.
+    clock: str | None = None
+
+    @property
+    def caption(self) -> str:
+        return self.title + self._clock_note
+
+    @property
+    def _clock_note(self) -> str:
+        return f" ({self.clock} clock)" if self.clock else ""
 
     def groups(self) -> list[tuple[dict[str, int], list[Case]]]:
         """The cases that share a mean, with the sizes that they have in common."""
@@ -65,7 +74,7 @@ class Comparison:
 
     def problems(self, *, ours: bool) -> list[str]:
         return [
-            f"{name}, {self.name} {case.label}: {timing.problem}"
+            f"{name}, {self.name} {case.label}: {timing.problem}{self._clock_note}"
             for case in self.cases
             for name, timing in case.timings.items()
             if timing.problem and (name == OURS) == ours
@@ -75,12 +84,18 @@ class Comparison:
         return {
             "name": self.name,
             "title": self.title,
+            "clock": self.clock,
             "cases": [asdict(case) | _ratios_json(case.times()) for case in self.cases],
             "geometric_means": [
                 {"shape": shape, "us": mean_times(cases)} | _ratios_json(mean_times(cases))
                 for shape, cases in self.groups()
             ],
         }
+
+
+def split_by_clock(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:
+    clocks = dict.fromkeys(comparison.clock for comparison in comparisons)
+    return [[comparison for comparison in comparisons if comparison.clock == clock] for clock in clocks]
 
 
 def mean_times(cases: Sequence[Case]) -> dict[str, float]:

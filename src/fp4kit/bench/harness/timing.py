@@ -1,12 +1,15 @@
-"""Clocks: graph replay on a GPU and wall time on a CPU, both over cold weights; host time, and the read floor."""
+"""Three clocks on a GPU and wall time on a CPU, all over cold weights; host time, and the read floor."""
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
@@ -23,10 +26,36 @@ MAX_COPIES = 512  # This bounds the size of a graph for tiny weights.
 HEAD_START_CYCLES = 300_000
 CPU_SECONDS = 0.25
 
+ISOLATED_CALLS = 25
+FLUSH_BYTES = 256 << 20
+MIN_SPIN_CYCLES = 1 << 20
+MAX_SPIN_CYCLES = 1 << 28  # This is over a tenth of a second, which no host needs to launch a call.
+
 HOST_BATCHES = 15
 HOST_BATCH_CALLS = 100  # These are few enough that the launch queue never fills and blocks the host.
 
 VECTOR_BYTES = 16
+
+
+class Clock(enum.Enum):
+    """What surrounds a call on a GPU while it is timed."""
+
+    BACK_TO_BACK = "back-to-back"
+    BETWEEN = "between"
+    ISOLATED = "isolated"
+
+
+_clock = ContextVar("clock", default=Clock.BACK_TO_BACK)
+
+
+@contextlib.contextmanager
+def using(clock: Clock) -> Iterator[None]:
+    """Sets the clock for all that is timed inside, so that no contender can get another one than its rivals."""
+    token = _clock.set(clock)
+    try:
+        yield
+    finally:
+        _clock.reset(token)
 
 
 def default_device() -> torch.device:
@@ -53,11 +82,15 @@ def time_calls(calls: Sequence[Callable[[], T]], device: torch.device) -> tuple[
     if device.type != "cuda":
         return _time_on_cpu(calls)
     with torch.cuda.device(device):
+        if _clock.get() is Clock.BETWEEN:
+            return _time_between(calls, device)
+        if _clock.get() is Clock.ISOLATED:
+            return _time_isolated(calls, device)
         return _time_in_graph(calls)
 
 
 def graph_us(calls: Sequence[Callable[[], object]]) -> float:
-    """Microseconds per call on the current GPU."""
+    """Microseconds per call on the current GPU, back to back."""
     return _time_in_graph(calls)[0]
 
 
@@ -126,6 +159,47 @@ def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) * 1e3
+
+
+def _time_between(calls: Sequence[Callable[[], T]], device: torch.device) -> tuple[float, T]:
+    """An ordinary kernel before each call waits for all of the call before it, so that no two calls overlap."""
+    spacer = functools.partial(torch.zeros(1, device=device).add_, 1)
+
+    def after_spacer(call: Callable[[], T]) -> T:
+        spacer()
+        return call()
+
+    spacer_us, _ = _time_in_graph([spacer] * len(calls))  # Both graphs must spread their launch over as many calls.
+    us, result = _time_in_graph([functools.partial(after_spacer, call) for call in calls])
+    if us <= spacer_us:
+        raise RuntimeError(f"the spacer took {spacer_us:.2f} µs alone, and {us:.2f} µs with the call")
+    return us - spacer_us, result
+
+
+def _time_isolated(calls: Sequence[Callable[[], T]], device: torch.device) -> tuple[float, T]:
+    """Times one eager call at a time, after overwriting the L2. The GPU spins while the host launches the call."""
+    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device)
+    for call in calls:
+        call()
+    times: list[float] = []
+    spin = MIN_SPIN_CYCLES
+    while spin <= MAX_SPIN_CYCLES:
+        call = calls[len(times) % len(calls)]
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        flush.zero_()
+        torch.cuda._sleep(spin)
+        start.record()
+        result = call()
+        end.record()
+        host_was_late = start.query()
+        end.synchronize()
+        if host_was_late:  # The GPU may have waited for the host between the events, so this time does not count.
+            spin *= 2
+            continue
+        times.append(start.elapsed_time(end) * 1e3)
+        if len(times) == WARM_REPLAYS + ISOLATED_CALLS:
+            return statistics.median(times[WARM_REPLAYS:]), result
+    raise RuntimeError("the call did not return while the GPU spun, so its time would include the host's")
 
 
 def _time_on_cpu(calls: Sequence[Callable[[], T]]) -> tuple[float, T]:

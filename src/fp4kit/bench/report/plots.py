@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fp4kit.bench.harness import results
-from fp4kit.bench.harness.results import CONTENDERS, FLOOR, OURS, Comparison, mean_times
+from fp4kit.bench.harness.results import CONTENDERS, FLOOR, OURS, Comparison, mean_times, split_by_clock
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = {
@@ -28,17 +28,19 @@ DPI = 130
 
 
 def plot_times(comparisons: Sequence[Comparison], device_name: str, path: Path) -> None:
-    """One subplot for each workload, with a group of bars for each shape."""
+    """One subplot for each workload, with a group of bars for each shape. Each clock has a column."""
     most_shapes = max(len(comparison.cases) for comparison in comparisons)
-    figure = Figure(figsize=(max(7, 1.6 * (most_shapes + 1)), 3.6 * len(comparisons)), layout="constrained")
-    for axes, comparison in zip(figure.subplots(len(comparisons), squeeze=False)[:, 0], comparisons, strict=True):
+    columns = len(split_by_clock(comparisons))
+    rows = len(comparisons) // columns
+    figure = Figure(figsize=(columns * max(7, 1.6 * (most_shapes + 1)), 3.6 * rows), layout="constrained")
+    for axes, comparison in zip(figure.subplots(rows, columns, squeeze=False).T.flat, comparisons, strict=True):
         _draw_bars(axes, comparison)
     _finish(figure, f"Time per call on {device_name} (lower is better)", path)
 
 
 def plot_speedups(comparisons: Sequence[Comparison], dense: str, device_name: str, path: Path) -> None:
     """One subplot for each kind of layer, with a line of speed-up over `dense` against M for each contender."""
-    columns = 2 if len(comparisons) == 4 else len(comparisons)
+    columns = 2 if len(comparisons) == 4 else len(split_by_clock(comparisons)[0])  # Each clock gets a row.
     rows = len(comparisons) // columns
     figure = Figure(figsize=(max(8, 5 * columns), 0.8 + 3.6 * rows), layout="constrained")
     subplots = figure.subplots(rows, columns, squeeze=False, sharey=True)
@@ -60,7 +62,7 @@ def plot_expert_times(comparisons: Sequence[Comparison], columns: int, device_na
         for name in CONTENDERS:
             _draw_line(axes, name, {tokens: each[name] for tokens, each in times.items() if name in each}, "{:.0f}")
         _set_token_axis(axes, list(times))
-        axes.set(title=f"{comparison.name}\n{comparison.title}", xlabel="tokens", ylabel="µs", yscale="log")
+        axes.set(title=f"{comparison.name}\n{comparison.caption}", xlabel="tokens", ylabel="µs", yscale="log")
     _finish(figure, f"Mixtures of experts on {device_name} (lower is better)", path)
 
 
@@ -78,7 +80,7 @@ def _draw_bars(axes: Axes, comparison: Comparison) -> None:
         bars = axes.bar(centres, heights, width, label=name, color=COLOURS[name])
         axes.bar_label(bars, fmt="%.3g", fontsize=8, padding=1)
     axes.set_xticks(range(len(groups)), [label for label, _ in groups])
-    axes.set(title=comparison.title, xlabel=", ".join(comparison.cases[0].shape), ylabel=unit)
+    axes.set(title=comparison.caption, xlabel=", ".join(comparison.cases[0].shape), ylabel=unit)
     axes.margins(x=0.02, y=0.1)
 
 
@@ -90,7 +92,7 @@ def _draw_lines(axes: Axes, comparison: Comparison, dense: str) -> None:
         if name not in (FLOOR, dense):
             _draw_line(axes, name, points, "{:.2f}")
     _set_token_axis(axes, list(means))
-    axes.set(title=comparison.title, xlabel="M (tokens)")
+    axes.set(title=comparison.caption, xlabel="M (tokens)")
 
 
 def _draw_line(axes: Axes, name: str, points: dict[int, float], label_format: str) -> None:

@@ -23,7 +23,7 @@ def comparison_table(comparison: Comparison, *, means_only: bool = False) -> Tab
     names = [name for name in CONTENDERS if any(name in case.timings for case in comparison.cases)]
     peers = [name for name in names if name not in (OURS, FLOOR)] + [BEST] * has_best([comparison])
     headings = [name.replace(" ", "\n") for name in names]
-    title = f"{comparison.name}: {comparison.title}" + ", geometric means" * means_only
+    title = f"{comparison.name}: {comparison.caption}" + ", geometric means" * means_only
     table = _table(title, [*axes, *headings, "÷\nfloor", *(f"vs\n{peer}" for peer in peers)])
 
     def cells(times: dict[str, float], failed: Iterable[str] = ()) -> list[str]:

@@ -24,6 +24,7 @@ from fp4kit.bench.harness.results import (
     Case,
     Comparison,
     Timing,
+    split_by_clock,
 )
 from fp4kit.bench.peers import baselines, humming_peer
 
@@ -73,12 +74,14 @@ def run(
     return [Comparison(_name(*kind), _title(*kind, dtype), cases[kind], by_m=True) for kind in weight_only_first]
 
 
-def weight_only(comparisons: Sequence[Comparison]) -> Comparison | None:
-    """The weight-only cases of both formats together, if both were run."""
-    parts = [comparison for comparison in comparisons if comparison.name in FORMATS]
-    if len(parts) < len(FORMATS):
-        return None
-    return Comparison("weight-only", "both formats", [case for part in parts for case in part.cases], by_m=True)
+def weight_only(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """For each clock, the weight-only cases of both formats together, if both were run."""
+    summaries = []
+    for parts in split_by_clock([comparison for comparison in comparisons if comparison.name in FORMATS]):
+        if len(parts) == len(FORMATS):
+            cases = [case for part in parts for case in part.cases]
+            summaries.append(Comparison("weight-only", "both formats", cases, by_m=True, clock=parts[0].clock))
+    return summaries
 
 
 def _name(format: str, activations: str | None) -> str:

@@ -5,9 +5,19 @@ from typing import Annotated
 import typer
 
 from fp4kit.bench.harness import machine, timing
+from fp4kit.bench.harness.measure import by_each_clock
+from fp4kit.bench.harness.results import Comparison
 from fp4kit.bench.suites import gemm_tasks, headline
 from fp4kit.cli.bench import report
-from fp4kit.cli.bench.options import PlotOption, TaskOption, parse_shape, require_feasible, require_plottable
+from fp4kit.cli.bench.options import (
+    ClockOption,
+    PlotOption,
+    TaskOption,
+    chosen_clocks,
+    parse_shape,
+    require_feasible,
+    require_plottable,
+)
 from fp4kit.cli.output import JsonOption, showing_progress
 from fp4kit.formats.spec import MXFP4
 from fp4kit.tasks import gemv, mm
@@ -27,10 +37,11 @@ def bench(
     json: JsonOption = False,
     plot: PlotOption = None,
     task: TaskOption = None,
+    clock: ClockOption = None,
 ) -> None:
     """Check, then time, the leaderboard tasks beside their peers. By default a CPU runs only the first two."""
     if context.invoked_subcommand:
-        if shape or json or plot or task:
+        if shape or json or plot or task or clock:
             raise typer.BadParameter(f"options go after '{context.invoked_subcommand}'")
         return
 
@@ -47,12 +58,16 @@ def bench(
         gemv_shapes = tuple((n, k, 1) for m, n, k in parsed if m == 1)
         for sizes in mm_shapes:
             require_feasible(*sizes, device)
+    clocks = chosen_clocks(clock, device)
     require_plottable(plot)
+
+    def run() -> list[Comparison]:
+        first = headline.run(device, mm_shapes, gemv_shapes)
+        return first + [gemm_tasks.run(device, each) for each in gemm_tasks.TITLES if each in chosen]
 
     report.announce(device)
     with showing_progress():
-        comparisons = headline.run(device, mm_shapes, gemv_shapes)
-        comparisons += [gemm_tasks.run(device, each) for each in gemm_tasks.TITLES if each in chosen]
+        comparisons = by_each_clock(clocks, device, run)
     report.print_comparisons(device, comparisons, json)
     if plot:
         from fp4kit.bench.report.plots import plot_times

@@ -6,9 +6,18 @@ from typing import Annotated
 import typer
 
 from fp4kit.bench.harness import machine, timing
+from fp4kit.bench.harness.measure import by_each_clock
 from fp4kit.bench.suites import layers as suite
 from fp4kit.cli.bench import report
-from fp4kit.cli.bench.options import FormatChoice, PlotOption, parse_shape, require_feasible, require_plottable
+from fp4kit.cli.bench.options import (
+    ClockOption,
+    FormatChoice,
+    PlotOption,
+    chosen_clocks,
+    parse_shape,
+    require_feasible,
+    require_plottable,
+)
 from fp4kit.cli.output import JsonOption, note, showing_progress
 from fp4kit.formats.spec import FORMATS
 
@@ -36,6 +45,7 @@ def layers(
     dtype: DtypeOption = DtypeChoice.BF16,
     json: JsonOption = False,
     plot: PlotOption = None,
+    clock: ClockOption = None,
 ) -> None:
     """Check, then time, linear layers with prepared weights, from one token to prefill."""
     device = timing.default_device()
@@ -49,13 +59,14 @@ def layers(
         raise typer.BadParameter(f"expected a positive integer, got {rows[0]}", param_hint="--m")
     for n, k in shapes:
         require_feasible(rows[-1], n, k, device)
+    clocks = chosen_clocks(clock, device)
     require_plottable(plot)
 
     report.announce(device)
     if not on_gpu and not (m and shape):
         note("To end in about a minute, the CPU runs only a part of the suite. --shape and --m choose another.")
     with showing_progress():
-        comparisons = suite.run(device, shapes, rows, formats, dtype.value)
+        comparisons = by_each_clock(clocks, device, lambda: suite.run(device, shapes, rows, formats, dtype.value))
     report.print_comparisons(device, comparisons, json, suite.weight_only(comparisons))
     if plot:
         from fp4kit.bench.report.plots import plot_speedups

@@ -12,6 +12,7 @@ import torch
 import typer
 
 from fp4kit.bench.harness.operands import size_refusal
+from fp4kit.bench.harness.timing import Clock
 from fp4kit.tasks.catalog import TASKS
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -19,6 +20,10 @@ SIZE = re.compile(r"\s*0*[1-9][0-9]{0,17}\s*")
 
 PlotOption = Annotated[
     Path | None, typer.Option("--plot", metavar="FILE", help="Also draw the results, as .png, .svg or .pdf.")
+]
+ClockOption = Annotated[
+    list[Clock] | None,
+    typer.Option("--clock", help="How a GPU's calls are timed, instead of back-to-back. Repeatable."),
 ]
 
 
@@ -40,6 +45,14 @@ def parse_shape(text: str, axes: str, block: int) -> tuple[int, ...]:
     if sizes[-1] % block:
         raise typer.BadParameter(f"K must be a multiple of the block, {block}, got {sizes[-1]}", param_hint="--shape")
     return sizes
+
+
+def chosen_clocks(asked: list[Clock] | None, device: torch.device) -> list[Clock]:
+    """Keeps the order of `Clock`, so that adding a clock to the default one only appends to a report."""
+    clocks = [clock for clock in Clock if clock in (asked or [Clock.BACK_TO_BACK])]
+    if device.type != "cuda" and clocks != [Clock.BACK_TO_BACK]:
+        raise typer.BadParameter(f"the {clocks[-1].value} clock needs a GPU", param_hint="--clock")
+    return clocks
 
 
 def require_feasible(m: int, n: int, k: int, device: torch.device) -> None:

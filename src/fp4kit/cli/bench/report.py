@@ -34,19 +34,19 @@ def print_heading(device: torch.device) -> None:
 
 
 def print_comparisons(
-    device: torch.device, comparisons: Sequence[Comparison], as_json: bool, summary: Comparison | None = None
+    device: torch.device, comparisons: Sequence[Comparison], as_json: bool, summaries: Sequence[Comparison] = ()
 ) -> None:
-    """`summary` holds cases of `comparisons` again, so only its means are shown."""
+    """`summaries` hold cases of `comparisons` again, so only their means are shown."""
     if as_json:
         body: dict[str, object] = {"comparisons": [comparison.as_json() for comparison in comparisons]}
-        if summary:
-            body["summary"] = {key: value for key, value in summary.as_json().items() if key != "cases"}
+        if means := [{key: value for key, value in each.as_json().items() if key != "cases"} for each in summaries]:
+            body |= {"summary": means[0], "summaries": means}
         print_document(device, body)
     else:
         print_heading(device)
         for comparison in comparisons:
             print_table(tables.comparison_table(comparison))
-        if summary:
+        for summary in summaries:
             print_table(tables.comparison_table(summary, means_only=True))
         print(tables.LEGEND)
         if tables.has_best(comparisons):

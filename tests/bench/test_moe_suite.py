@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -132,6 +133,7 @@ def test_each_chosen_gate_gets_a_table(capsys):
     [
         ("--layer llama", "expected one of gpt-oss-20b"),
         ("--gate gelu", "expected one of swiglu, geglu"),
+        ("--routing zipf", "skewed"),
         ("--tokens 0", "positive integer"),
         ("--shape 4,2,64", "expected E,TOP_K,H,I"),
         ("--shape 2,4,64,64", "TOP_K must be at most E"),
@@ -159,6 +161,32 @@ def test_the_floor_counts_only_the_chosen_experts(format):
     one_token, many = batches(experts, random_tokens(operands, TINY, 50), [1, 50])
     assert 2 * one_token.chosen_bytes == many.chosen_bytes == experts.gate_up.nbytes + experts.down.nbytes
     assert 0.5 < experts.gate_up.dequantize().std() * TINY.hidden**0.5 < 2
+
+
+def test_skewed_routing_follows_zipfs_law_and_changes_only_the_ids():
+    layer = Layer("wide", 16, 3, 32, 32)
+    uniform, skewed = (
+        random_tokens(Operands(torch.device("cpu")), replace(layer, is_skewed=skew), 20000) for skew in (False, True)
+    )
+    assert torch.equal(uniform.x, skewed.x) and torch.equal(uniform.expert_weights, skewed.expert_weights)
+    assert (skewed.expert_ids.sort().values.diff() > 0).all()
+    shares, busiest = (skewed.expert_ids[:, 0].bincount() / 20000).sort(descending=True)
+    odds = 1 / torch.arange(1, 17)
+    torch.testing.assert_close(shares, odds / odds.sum(), rtol=0.15, atol=0)
+    assert busiest[:3].tolist() != [0, 1, 2]
+
+
+def test_skewed_routing_gets_its_own_table_and_a_floor_of_the_experts_in_use(capsys, humming, monkeypatch):
+    monkeypatch.setattr(moe, "read_floor_us", lambda nbytes, device: nbytes)
+    status, out, _ = bench(
+        capsys, "--shape 32,2,64,32 --routing uniform --routing skewed --tokens 24 --format mxfp4 --json"
+    )
+    names = [comparison["name"] for comparison in json.loads(out)["comparisons"]]
+    assert (status, names) == (0, ["32,2,64,32/mxfp4", "32,2,64,32+skewed/mxfp4"])
+    uniform, skewed = cases_of(out)
+    assert skewed["shape"]["experts"] < uniform["shape"]["experts"]
+    assert skewed["timings"][FLOOR]["us"] == skewed["shape"]["experts"] * 3 * 64 * 32 * 17 / 32
+    assert {BF16, HUMMING} <= set(skewed["speedup"])
 
 
 def test_every_setting_of_humming_is_compiled_once_beforehand_and_is_right(capsys, humming, monkeypatch):

@@ -39,6 +39,7 @@ class Layer:
     intermediate: int
     gate: Gate = SwiGLU()  # noqa: RUF009  # It is immutable.
     has_bias: bool = False
+    is_skewed: bool = False  # Whether the router favours some experts.
 
     @property
     def gate_up_rows(self) -> int:
@@ -129,9 +130,16 @@ def random_experts(operands: Operands, layer: Layer, format: str) -> Experts:
 
 
 def random_tokens(operands: Operands, layer: Layer, count: int) -> Tokens:
-    """Every expert is equally likely to be chosen."""
+    """Every expert is equally likely to be chosen, unless the layer is skewed. Skew changes nothing but the ids."""
     scores, ids = operands.normal(count, layer.experts, dtype=torch.float32).topk(layer.top_k)
-    return Tokens(operands.normal(count, layer.hidden), ids, scores.softmax(-1))
+    x = operands.normal(count, layer.hidden)
+    return Tokens(x, _skewed_ids(operands, layer, count) if layer.is_skewed else ids, scores.softmax(-1))
+
+
+def _skewed_ids(operands: Operands, layer: Layer, count: int) -> torch.Tensor:
+    """Follows Zipf's law. The ranks are shuffled, because a model's busy experts are not its first ones."""
+    ranks = operands.normal(layer.experts, dtype=torch.float32).argsort() + 1
+    return operands.choices((1 / ranks).repeat(count, 1), layer.top_k)
 
 
 def batches(experts: Experts, tokens: Tokens, counts: Sequence[int]) -> list[Batch]:

@@ -29,6 +29,10 @@ class Operands:
     def bytes(self, *shape: int, low: int = 0, high: int = 256) -> torch.Tensor:
         return torch.randint(low, high, shape, dtype=torch.uint8, device=self.device, generator=self._generator)
 
+    def choices(self, odds: torch.Tensor, count: int) -> torch.Tensor:
+        """Draws `count` different indices for each row of `odds`."""
+        return torch.multinomial(odds, count, generator=self._generator)
+
 
 def cold_weights(weight: FP4Tensor) -> list[FP4Tensor]:
     """Enough copies of a weight, prepared or not, to keep them out of the L2."""

@@ -1,5 +1,6 @@
 """`fp4kit bench moe`"""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
@@ -8,6 +9,7 @@ import torch
 import typer
 
 from fp4kit.bench.harness import machine, timing
+from fp4kit.bench.harness.measure import by_each_clock
 from fp4kit.bench.harness.moe_workloads import Layer
 from fp4kit.bench.suites import moe as suite
 from fp4kit.cli.bench import report
@@ -18,6 +20,12 @@ from fp4kit.formats.spec import FORMATS
 
 AXES = "E,TOP_K,H,I"
 NAMES, GATES = ", ".join(suite.LAYERS), ", ".join(suite.GATES)
+
+
+class RoutingChoice(enum.Enum):
+    UNIFORM = "uniform"
+    SKEWED = "skewed"
+
 
 LayerOption = Annotated[
     list[str] | None, typer.Option("--layer", metavar="NAME", help=f"One of {NAMES}, instead of all. Repeatable.")
@@ -32,6 +40,10 @@ GateOption = Annotated[
 TokensOption = Annotated[
     list[int] | None, typer.Option("--tokens", metavar="T", help="Instead of 1, 16, 64, 1024 and 4096. Repeatable.")
 ]
+RoutingOption = Annotated[
+    list[RoutingChoice] | None,
+    typer.Option("--routing", help="How tokens choose their experts, instead of uniform. Repeatable."),
+]
 
 
 def moe(
@@ -42,6 +54,7 @@ def moe(
     json: JsonOption = False,
     plot: PlotOption = None,
     gate: GateOption = None,
+    routing: RoutingOption = None,
 ) -> None:
     """Check, then time, mixtures of experts with prepared weights, from one token to prefill."""
     device = timing.default_device()
@@ -55,6 +68,8 @@ def moe(
     layers = chosen or (_those_that_fit(counts[-1], device) if on_gpu else [suite.CPU_LAYER])
     if gate:
         layers = [_with_gate(each, name) for each in layers for name in dict.fromkeys(gate)]
+    if routing:
+        layers = [_with_routing(each, choice) for each in layers for choice in dict.fromkeys(routing)]
     for each in layers:
         if refusal := each.refusal(counts[-1], device):
             raise typer.BadParameter(refusal)
@@ -64,7 +79,9 @@ def moe(
     if not on_gpu and not chosen:
         note("To end in under a minute, the CPU runs a small layer. --layer, --shape and --tokens choose another.")
     with showing_progress():
-        comparisons = suite.run(device, layers, counts, formats)
+        comparisons = by_each_clock(
+            [timing.Clock.BACK_TO_BACK], device, lambda: suite.run(device, layers, counts, formats)
+        )
     report.print_comparisons(device, comparisons, json)
     if plot:
         from fp4kit.bench.report.plots import plot_expert_times
@@ -84,6 +101,10 @@ def _with_gate(layer: Layer, name: str) -> Layer:
     if name not in suite.GATES:
         raise typer.BadParameter(f"expected one of {GATES}, got {name!r}", param_hint="--gate")
     return replace(layer, name=f"{layer.name}+{name}", gate=suite.GATES[name])
+
+
+def _with_routing(layer: Layer, choice: RoutingChoice) -> Layer:
+    return replace(layer, name=f"{layer.name}+skewed", is_skewed=True) if choice is RoutingChoice.SKEWED else layer
 
 
 def _parsed(text: str, block: int) -> Layer:

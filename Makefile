@@ -16,12 +16,15 @@ CHECKS := -fsanitize=address,undefined -fno-sanitize-recover=all
 # torch's oldest CUDA builds bring this NVRTC.
 OLD_NVRTC := 12.6
 CUDA12 := $(abspath $(VENV))/cuda-$(OLD_NVRTC)
+# The MI355X leaderboard's runner has this Triton, and so does the oldest torch.
+OLD_TRITON := 3.6
+TRITON36 := $(abspath $(VENV))/triton-$(OLD_TRITON)
 KERNELS = $(shell find src tests -name '*.cu' -o -name '*.cuh') $(CPU_SOURCES)
 
 # The tests start many interpreters, and each would spend half a minute compiling vLLM's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench test test-fallbacks test-cuda12 test-vllm sanitize sanitize-cpu lint format
+.PHONY: bench test test-fallbacks test-cuda12 test-triton36 test-vllm sanitize sanitize-cpu lint format
 
 bench: $(VENV)/.plots
 	$(BIN)/fp4kit bench $(ARGS)
@@ -37,6 +40,9 @@ test-fallbacks: $(CPU_LIBRARY)
 test-cuda12: $(CUDA12)/.installed
 	PYTHONPATH=$(CUDA12) LD_PRELOAD=$(CUDA12)/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 FP4KIT_TEST_NVRTC=$(OLD_NVRTC) \
 		$(BIN)/python -m pytest --numprocesses 2 tests/cuda/test_cuda12.py $(ARGS)
+
+test-triton36: $(TRITON36)/.installed $(CPU_LIBRARY)
+	PYTHONPATH=$(TRITON36) $(BIN)/python -m pytest --numprocesses 2 tests/tasks/test_entries.py $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/python -m pytest --numprocesses 2 tests/vllm_plugin $(ARGS)
@@ -78,6 +84,11 @@ $(CUDA12)/.installed: | $(VENV)/.dev
 	rm -rf $(CUDA12)
 	$(BIN)/python -m pip install --target $(CUDA12) --no-warn-conflicts 'cuda-bindings==12.9.*' \
 		'nvidia-cuda-nvrtc-cu12==$(OLD_NVRTC).*'
+	touch $@
+
+$(TRITON36)/.installed: | $(VENV)/.dev
+	rm -rf $(TRITON36)
+	$(BIN)/python -m pip install --target $(TRITON36) --no-deps --no-compile 'triton==$(OLD_TRITON).*'
 	touch $@
 
 # This environment may have no setuptools, so installing again is how it gets changed kernels.

@@ -13,7 +13,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from fp4kit.bench.suites import vllm as benchmark
 from fp4kit.bench.suites.vllm_models import MODELS, Model
@@ -51,9 +51,19 @@ def _serving(folder, log):
 
 
 def test_what_fp4kit_quantize_wrote_is_served(tmp_path):
-    source = snapshot_download(CHAT_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    # The files are named, because not every mirror of the Hub lists a repository.
+    source = tmp_path / "dense"
+    source.mkdir()
+    for name in (
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ):
+        (source / name).symlink_to(hf_hub_download(CHAT_MODEL, name))
     folder, log = tmp_path / "model", tmp_path / "log"
-    assert main(["quantize", source, str(folder), "--format", "nvfp4"]) == 0
+    assert main(["quantize", str(source), str(folder), "--format", "nvfp4"]) == 0
     question = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
     body = json.dumps(question | {"temperature": 0, "max_tokens": 16}).encode()
     with _serving(folder, log) as address:

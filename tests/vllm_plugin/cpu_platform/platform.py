@@ -3,7 +3,11 @@
 import os
 from unittest import mock
 
+import torch
 from vllm.platforms.cpu import CpuPlatform
+
+# On a processor with AMX, vLLM would choose kernels of that library.
+torch.cpu._is_amx_tile_supported = lambda: False
 
 
 class Platform(CpuPlatform):

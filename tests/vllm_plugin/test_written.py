@@ -13,8 +13,6 @@ from support.models import tiny_tokenizer
 from vllm_plugin import engines, stock
 from vllm_plugin.checkpoints import assert_matches, truth_of, written
 
-W4A4 = ("--activations", "nvfp4", "--calibration-tokens", "1024")
-
 pytestmark = pytest.mark.filterwarnings("error:vLLM:UserWarning")
 
 
@@ -55,8 +53,22 @@ def test_skipping_keys_and_values(tmp_path):
 
 def test_a_calibrated_checkpoint_runs(tmp_path):
     tiny_tokenizer().save_pretrained(tmp_path / "dense")
-    assert_runs(by_command(tiny("qwen3_moe"), tmp_path, "--calibration-tokens", "1024"))
-    assert not stock.unequal_tensor_scales(stock.loaded(quantized(tmp_path, *W4A4, "--force")))
+    assert_runs(by_command(tiny("llama"), tmp_path, "--calibration-tokens", "1024"))
+
+
+def test_calibrated_input_scales_reach_linear_layers_and_experts(tmp_path):
+    tiny_tokenizer().save_pretrained(tmp_path / "dense")
+    options = "--activations", "nvfp4", "--calibration-tokens", "1024"
+    model = stock.loaded(by_command(tiny("qwen3_moe"), tmp_path, *options))
+    assert not stock.unequal_tensor_scales(model)
+    ours, theirs = (each.model.layers[0] for each in (fp4kit.load(tmp_path / "out"), model))
+    pairs = (
+        (ours.self_attn.k_proj.input_scale, theirs.self_attn.qkv_proj),
+        (ours.mlp.experts.down_input_scale.max(), theirs.mlp.experts),
+    )
+    for scale, layer in pairs:
+        *_, reciprocal = (value for name, value in layer.named_parameters() if name.endswith("input_global_scale"))
+        torch.testing.assert_close(reciprocal.data * scale, torch.ones_like(reciprocal))
 
 
 def test_a_packed_head_runs(tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -41,7 +41,7 @@ class LayerCalibration:
     runner: Runner
     batches: Sequence[Batch]
     # This holds the decoded weights of the modules that are done, and grows.
-    weights: dict[tuple[Module, str], torch.Tensor] = field(default_factory=dict)
+    weights: dict[tuple[Module, str], torch.Tensor]
 
     def run(self, plain: Mapping[Module, Mapping[str, FP4Tensor]]) -> Iterator[tuple[Module, str, CalibratedWeight]]:
         """`plain` has the modules to calibrate, and their weights as the recipe rounds them."""
@@ -77,7 +77,7 @@ class LayerCalibration:
         seen, hidden = self.runner.observe(call, self.weights, [linear], to_the_end=True)
         if not seen or hidden is None or hidden.shape[-1] != linear.out_features:
             return None
-        if len(_tokens(hidden)) != len(_tokens(seen[linear][0])):
+        if hidden.shape[:-1].numel() != seen[linear][0].shape[:-1].numel():
             return None
         probe = hidden.roll(1, -1)
         with with_forwards({linear: lambda x: forward(x) + probe.reshape(*x.shape[:-1], -1).to(x)}):

@@ -43,12 +43,8 @@ def gates_in_epilogue(problem: LinearProblem) -> bool:
 def _gated_candidates(problem: LinearProblem, chip: Chip) -> Iterator[Plan]:
     """The GEMV has no gate."""
     plans: list[sm80_gemm.Sm80Plan | sm90_gemm.Sm90Plan] = [*sm80_gemm.candidates(problem, chip)]
-    # A gate can double the error of the FP8 tensor cores, and the bound for "fp8" has no room for that.
-    plans += (
-        plan
-        for plan in sm90_gemm.candidates(problem, chip, may_copy_rows=True)
-        if plan.arithmetic != FP8 or problem.activations != "fp8"
-    )
+    # A gate can double the error of the FP8 tensor cores, and the bounds have no room for that.
+    plans += (plan for plan in sm90_gemm.candidates(problem, chip, may_copy_rows=True) if plan.arithmetic != FP8)
     return filter(None, (plan.for_experts(problem, alternates=gate_rows(problem) > 0) for plan in plans))
 
 

@@ -1,5 +1,6 @@
 """`fp4kit bench moe` on the CPU, with a stand-in for Humming that reads its indices as the real one does."""
 
+import itertools
 import json
 import sys
 from dataclasses import replace
@@ -197,7 +198,14 @@ def test_every_setting_of_humming_is_compiled_once_beforehand_and_is_right(capsy
     assert all(HUMMING in case["speedup"] and not failures(case) for case in cases_of(out))
     assert sorted(humming.compiled) == sorted(humming.ran)
     settings = {(json.loads(compute)["gemm_type"], "use_pdl" in tuning) for _, compute, tuning in humming.ran}
-    assert settings == {(moe_peers.INDEXED, False), (moe_peers.INDEXED, True), (moe_peers.GROUPED, False)}
+    assert settings == set(itertools.product((moe_peers.INDEXED, moe_peers.GROUPED), (False, True)))
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_each_kernel_of_humming_also_runs_with_pdl(capsys, humming, tokens):
+    bench(capsys, f"--tokens {tokens} --format mxfp4")
+    with_pdl, without = ({run[:2] for run in humming.ran if ("use_pdl" in run[2]) == pdl} for pdl in (True, False))
+    assert with_pdl == without != set()
 
 
 def test_failing_peers_show_in_their_cells_and_the_run_goes_on(capsys, humming, monkeypatch):

@@ -95,7 +95,7 @@ def test_on_a_cpu_the_contenders_take_turns_and_no_failure_is_lost(monkeypatch):
 
     monkeypatch.setattr(baselines.Dense, "time", time_dense)
     (comparison,) = layers.run(CPU, [(8, 32)], [1], ["nvfp4"])
-    assert order == [BF16, OURS] * 3
+    assert order == [BF16, OURS, OURS, BF16, BF16, OURS]
     assert (comparison.cases[0].timings[BF16].us, comparison.cases[0].timings[OURS].problem) == (4.0, "wrong")
 
 

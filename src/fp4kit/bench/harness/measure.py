@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ from fp4kit.bench.harness.results import Case, Comparison, Timing
 from fp4kit.bench.harness.timing import Clock, time_calls, using
 
 T = TypeVar("T")
+Name = TypeVar("Name")
 
 Check = Callable[[torch.Tensor], float]
 """A result's error, as a fraction of what is allowed."""
@@ -66,6 +67,13 @@ def measure(
         return _judge(us, [eager_error, check(result)])
 
     return attempt(run)
+
+
+def in_turn(contenders: Mapping[Name, Callable[[], T]], turn: int) -> dict[Name, T]:
+    """Times each contender, last to first in an odd turn, so that none always finds the chip cool or always hot."""
+    names = list(contenders)
+    found = {name: contenders[name]() for name in (reversed(names) if turn % 2 else names)}
+    return {name: found[name] for name in names}
 
 
 def by_each_clock(

@@ -15,7 +15,7 @@ from fp4kit.bench.harness.results import Timing
 from fp4kit.bench.peers import humming_peer
 from fp4kit.bench.peers.moe_glue import ExpertBias, glue_for
 
-# From this many slots an expert, Humming's TMA loads may repay a gather, and a launch's latency no longer counts.
+# From this many slots an expert, Humming's TMA loads may repay a gather.
 MANY_SLOTS = 16
 BF16_OVER_PACKED = 3  # This is the ratio of their bytes, rounded down.
 INDEXED, GROUPED = "indexed", "grouped_contiguous"
@@ -113,9 +113,10 @@ class HummingExperts:
             measure(functools.partial(self._calls, batch, variant), device, check) for variant in self._variants(batch)
         )
 
-    def _variants(self, batch: Batch) -> tuple[Variant, Variant]:
+    def _variants(self, batch: Batch) -> list[Variant]:
         are_many = batch.tokens.expert_ids.numel() >= MANY_SLOTS * self._experts.layer.experts
-        return Variant(INDEXED, pdl=False), Variant(GROUPED, pdl=False) if are_many else Variant(INDEXED, pdl=True)
+        gemm_types = (INDEXED, GROUPED) if are_many else (INDEXED,)
+        return [Variant(gemm_type, pdl) for gemm_type in gemm_types for pdl in (False, True)]
 
     def _repacked(self) -> list[Any]:
         if not self._layers:

@@ -12,7 +12,7 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor
-from fp4kit.bench.harness.measure import attempt, each_element_within, finish_case, measure
+from fp4kit.bench.harness.measure import attempt, each_element_within, finish_case, in_turn, measure
 from fp4kit.bench.harness.operands import Operands
 from fp4kit.bench.harness.results import BF16, FLOOR, OURS, Case, Comparison, Timing
 from fp4kit.bench.harness.timing import cold_copies, read_floor_us
@@ -115,21 +115,22 @@ def _flat(results: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat([result.flatten() for result in results])
 
 
-def _compare(workload: Workload, device: torch.device) -> Case:
-    timings = {
-        OURS: measure(workload.calls, device, workload.check),
-        FLOOR: attempt(lambda: Timing(read_floor_us(workload.weight_bytes, device))),
-        BF16: measure(workload.dense_calls, device),
+def _compare(workload: Workload, device: torch.device, turn: int) -> Case:
+    contenders = {
+        OURS: partial(measure, workload.calls, device, workload.check),
+        FLOOR: partial(attempt, lambda: Timing(read_floor_us(workload.weight_bytes, device))),
+        BF16: partial(measure, workload.dense_calls, device),
     }
     _, n, k = workload.sizes[0]  # The timed groups differ only in M.
     shape = {"M": sum(m for m, _, _ in workload.sizes), "N": n, "K": k}
     if workload.task is group_gemm.TASK:
         shape = {"groups": len(workload.sizes)} | shape
-    return finish_case(workload.task.function.__name__, shape, timings)
+    return finish_case(workload.task.function.__name__, shape, in_turn(contenders, turn))
 
 
 def run(device: torch.device, task: Task[Any], shapes: Sequence[Shape | Groups] | None = None) -> Comparison:
     """Times one of the tasks in `TITLES`, by default at the shapes that its board times."""
     operands = Operands(device)
-    cases = [_compare(Workload(task, shape, operands), device) for shape in shapes or task.timed_shapes]
+    shapes = shapes or task.timed_shapes
+    cases = [_compare(Workload(task, shape, operands), device, turn) for turn, shape in enumerate(shapes)]
     return Comparison(task.function.__name__, TITLES[task], cases)

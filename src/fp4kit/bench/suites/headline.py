@@ -10,9 +10,9 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor, tasks
-from fp4kit.bench.harness.measure import Check, each_element_within, finish_case, measure, truth
+from fp4kit.bench.harness.measure import Check, each_element_within, finish_case, in_turn, measure, truth
 from fp4kit.bench.harness.operands import Operands, cold_weights
-from fp4kit.bench.harness.results import BF16, FLOOR, HUMMING, OURS, Case, Comparison
+from fp4kit.bench.harness.results import BF16, FLOOR, HUMMING, OURS, Case, Comparison, Timing
 from fp4kit.bench.harness.timing import cold_copies
 from fp4kit.bench.peers import baselines, humming_peer
 from fp4kit.tasks import gemv, mm
@@ -50,8 +50,8 @@ def run(
     humming_peer.precompile([(peer, [len(each.x)]) for each, peer in zip(workloads, peers, strict=True) if peer])
 
     cases: dict[str, list[Case]] = {}
-    for workload, peer in zip(workloads, peers, strict=True):
-        cases.setdefault(workload.name, []).append(_compare(workload, peer, operands))
+    for turn, (workload, peer) in enumerate(zip(workloads, peers, strict=True)):
+        cases.setdefault(workload.name, []).append(_compare(workload, peer, operands, turn))
     return [Comparison(name, TITLES[name], found) for name, found in cases.items()]
 
 
@@ -107,14 +107,16 @@ def _as_fp4(codes: torch.Tensor) -> torch.Tensor:
     return codes.clone().view(torch.float4_e2m1fn_x2)
 
 
-def _compare(workload: Workload, peer: humming_peer.Humming | None, operands: Operands) -> Case:
+def _compare(workload: Workload, peer: humming_peer.Humming | None, operands: Operands, turn: int) -> Case:
     x, weight = workload.x, workload.weight
-    timings = {
-        OURS: measure(workload.make_calls, x.device, workload.check),
-        FLOOR: baselines.read_floor(weight),
-        BF16: baselines.Dense(operands.normal(*weight.shape)).time(x),
+    contenders: dict[str, Callable[[], Timing]] = {
+        OURS: partial(measure, workload.make_calls, x.device, workload.check),
+        FLOOR: partial(baselines.read_floor, weight),
+        BF16: partial(baselines.Dense(operands.normal(*weight.shape)).time, x),
     }
     if peer:
-        timings[HUMMING] = peer.time(x, truth(x, weight))
+        contenders[HUMMING] = partial(peer.time, x, truth(x, weight))
+    timings = in_turn(contenders, turn)
+    if peer:
         peer.release()
     return finish_case(workload.name, workload.shape, timings)

@@ -16,8 +16,9 @@ from pathlib import Path
 import torch
 
 import fp4kit
-from fp4kit.bench.harness.measure import progress
+from fp4kit.bench.harness.measure import in_turn, progress
 from fp4kit.bench.harness.operands import Operands
+from fp4kit.bench.harness.results import BF16, OURS
 from fp4kit.bench.harness.timing import host_us, synchronize
 
 Call = tuple[int, int, int, str | None]  # M, N, K and activations.
@@ -50,10 +51,13 @@ def run(device: torch.device, calls: Sequence[Call] = CALLS) -> list[Latency]:
     progress.info("Timing eager calls on the host")
     operands = Operands(device)
     found = []
-    for (m, n, k, activations), compiling_s, cached_s in zip(calls, compiling, cached, strict=True):
-        ours = host_us(_bind(operands, (m, n, k, activations)), device)
-        dense = host_us(partial(torch.mm, operands.normal(m, k), operands.normal(n, k).T), device)
-        found.append(Latency({"M": m, "N": n, "K": k}, activations, ours, dense, compiling_s, cached_s))
+    for turn, (m, n, k, activations) in enumerate(calls):
+        contenders = {
+            OURS: partial(host_us, _bind(operands, (m, n, k, activations)), device),
+            BF16: partial(host_us, partial(torch.mm, operands.normal(m, k), operands.normal(n, k).T), device),
+        }
+        us = in_turn(contenders, turn)
+        found.append(Latency({"M": m, "N": n, "K": k}, activations, us[OURS], us[BF16], compiling[turn], cached[turn]))
     return found
 
 

@@ -10,7 +10,7 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor
-from fp4kit.bench.harness.measure import each_row_within, finish_case, measure, truth
+from fp4kit.bench.harness.measure import each_row_within, finish_case, in_turn, measure, truth
 from fp4kit.bench.harness.operands import Operands, cold_weights
 from fp4kit.bench.harness.results import (
     BF16,
@@ -67,8 +67,8 @@ def run(
     humming_peer.precompile([(peer, rows) for layer in layers for peer in layer.peers.values()])
 
     cases: dict[tuple[str, str | None], list[Case]] = {}
-    for layer in layers:
-        for format, activations, case in _compare(layer, rows, dtype, operands):
+    for turn, layer in enumerate(layers):
+        for format, activations, case in _compare(layer, rows, dtype, operands, turn):
             cases.setdefault((format, activations), []).append(case)
     weight_only_first = sorted(cases, key=lambda kind: kind[1] is not None)
     return [Comparison(_name(*kind), _title(*kind, dtype), cases[kind], by_m=True) for kind in weight_only_first]
@@ -105,7 +105,7 @@ def _make_layer(operands: Operands, n: int, k: int, formats: Sequence[str], dtyp
 
 
 def _compare(
-    layer: Layer, rows: Sequence[int], dtype: str, operands: Operands
+    layer: Layer, rows: Sequence[int], dtype: str, operands: Operands, first_turn: int
 ) -> Iterator[tuple[str, str | None, Case]]:
     """Makes the copies of each weight once, and times each peer once a turn, however many cases show it."""
     n, k = layer.dense.shape
@@ -116,12 +116,12 @@ def _compare(
         dense[CUBLAS_FP8] = baselines.DenseFP8(layer.dense)
     prepared = {format: cold_weights(weight.prepare()) for format, weight in layer.packed.items()}
 
-    for m in rows:
+    for turn, m in enumerate(rows, first_turn):
         x = operands.normal(m, k, dtype=layer.dense.dtype)
         contenders: _Contenders = {name: partial(baseline.time, x) for name, baseline in dense.items()}
         for format, weight in layer.packed.items():
             contenders |= _contenders_with(x, weight, prepared[format], layer)
-        found = _in_turns(contenders, CPU_TURNS if x.is_cpu else 1)
+        found = _in_turns(contenders, range(turn, turn + (CPU_TURNS if x.is_cpu else 1)))
         for format in layer.packed:
             for activations in ACTIVATIONS[format]:
                 timings = {OURS: found[format, OURS, activations], FLOOR: found[format, FLOOR]}
@@ -147,13 +147,13 @@ def _contenders_with(x: torch.Tensor, weight: FP4Tensor, prepared: Sequence[FP4T
     return contenders
 
 
-def _in_turns(contenders: _Contenders, turns: int) -> dict[Hashable, Timing]:
+def _in_turns(contenders: _Contenders, turns: range) -> dict[Hashable, Timing]:
     """Returns each contender's median turn, or a turn in which it failed."""
-    rounds = [{name: time() for name, time in contenders.items()} for _ in range(turns)]
+    rounds = [in_turn(contenders, turn) for turn in turns]
 
     def typical(timings: list[Timing]) -> Timing:
         failed = [timing for timing in timings if timing.problem]
-        return failed[0] if failed else sorted(timings, key=lambda timing: timing.us or 0)[turns // 2]
+        return failed[0] if failed else sorted(timings, key=lambda timing: timing.us or 0)[len(turns) // 2]
 
     return {name: typical([timings[name] for timings in rounds]) for name in contenders}
 

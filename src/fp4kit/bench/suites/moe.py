@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from fp4kit import GeGLU, SquaredReLU, SwiGLU
 from fp4kit.backends.gates import Gate
-from fp4kit.bench.harness.measure import attempt, each_row_within, finish_case, measure, progress
+from fp4kit.bench.harness.measure import attempt, each_row_within, finish_case, in_turn, measure, progress
 from fp4kit.bench.harness.moe_workloads import Batch, Experts, Layer, batches, random_experts, random_tokens
 from fp4kit.bench.harness.operands import Operands
-from fp4kit.bench.harness.results import BF16, FLOOR, HUMMING, OURS, Case, Comparison, Timing
+from fp4kit.bench.harness.results import BF16, FLOOR, HUMMING, OURS, Comparison, Timing
 from fp4kit.bench.harness.timing import read_floor_us
 from fp4kit.bench.peers import humming_peer
 from fp4kit.bench.peers.moe_peers import GroupedMM, HummingExperts
@@ -39,15 +39,11 @@ BOUND = 8e-3
 
 @dataclass(frozen=True)
 class Workload:
-    """One layer in one format. Its cases fill up contender by contender."""
+    """One layer in one format."""
 
     experts: Experts
     batches: list[Batch]
-    comparison: Comparison
-
-    def record(self, contender: str, time: Callable[[Batch], Timing]) -> None:
-        for batch, case in zip(self.batches, self.comparison.cases, strict=True):
-            case.timings.update(finish_case(self.experts.name, case.shape, {contender: time(batch)}).timings)
+    humming: HummingExperts | None
 
 
 def run(
@@ -55,23 +51,24 @@ def run(
 ) -> list[Comparison]:
     """One comparison for each layer and format.
 
-    A kernel that faults takes the process's GPU context with it. So each peer starts only when all that comes before it
-    has been timed, and from then on nothing touches the GPU without its failure being reported in a cell.
+    A kernel that faults takes the process's GPU context with it. So all data is made before any peer runs, and from
+    then on nothing touches the GPU without its failure being reported in a cell.
     """
-    workloads = []
-    for layer in layers:
-        for format in formats:
-            workloads.append(workload := _make_workload(device, layer, tokens, format))
-            workload.record(OURS, _Ours(workload.experts).time)
-            workload.record(FLOOR, _time_floor)
-    for workload in workloads:
-        workload.record(BF16, GroupedMM(workload.experts).time)
-    if humming_peer.available(device):
-        peers = [(HummingExperts(workload.experts), workload) for workload in workloads]
-        humming_peer.compile_kernels([functools.partial(peer.kernels, each.batches) for peer, each in peers], device)
-        for peer, workload in peers:
-            workload.record(HUMMING, peer.time)
-    return [workload.comparison for workload in workloads]
+    workloads = [_make_workload(device, layer, tokens, format) for layer in layers for format in formats]
+    if planners := [functools.partial(each.humming.kernels, each.batches) for each in workloads if each.humming]:
+        humming_peer.compile_kernels(planners, device)
+    return [_compare(workload, turn) for turn, workload in enumerate(workloads)]
+
+
+def _compare(workload: Workload, first_turn: int) -> Comparison:
+    experts, cases = workload.experts, []
+    timers = {OURS: _Ours(experts).time, FLOOR: _time_floor, BF16: GroupedMM(experts).time}
+    if workload.humming:
+        timers[HUMMING] = workload.humming.time
+    for turn, batch in enumerate(workload.batches, first_turn):
+        timings = in_turn({name: functools.partial(time, batch) for name, time in timers.items()}, turn)
+        cases.append(finish_case(experts.name, batch.shape, timings))
+    return Comparison(experts.name, experts.layer.sizes, cases)
 
 
 def _make_workload(device: torch.device, layer: Layer, counts: Sequence[int], format: str) -> Workload:
@@ -79,9 +76,8 @@ def _make_workload(device: torch.device, layer: Layer, counts: Sequence[int], fo
     # A source of its own gives both formats the same routing.
     tokens = random_tokens(Operands(device), layer, max(counts))
     experts = random_experts(Operands(device, seed=1), layer, format)
-    found = batches(experts, tokens, counts)
-    cases = [Case(batch.shape, {}) for batch in found]
-    return Workload(experts, found, Comparison(experts.name, layer.sizes, cases))
+    humming = HummingExperts(experts) if humming_peer.available(device) else None
+    return Workload(experts, batches(experts, tokens, counts), humming)
 
 
 class _Ours:

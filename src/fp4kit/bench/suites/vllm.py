@@ -154,12 +154,15 @@ def _wait(is_done: Callable[[], bool], timeout: float) -> None:
 
 
 def waves(models: Sequence[Model], memory: float) -> list[list[tuple[Model, str]]]:
-    """The engines that start together. One with a user's checkpoint has the device to itself."""
+    """The engines that start together, in the order of their timing, in which the sides take turns to go first.
+
+    One with a user's checkpoint has the device to itself.
+    """
     groups: list[list[tuple[Model, str]]] = []
     free = 0.0
-    for model in models:
+    for turn, model in enumerate(models):
         needed = math.inf if model.config is None else model.weight_bytes + KV_CACHE_BYTES + _WORKING_BYTES
-        for side in (STOCK, OURS):
+        for side in (OURS, STOCK) if turn % 2 else (STOCK, OURS):
             if needed > free:
                 groups.append([])
                 free = _USABLE_MEMORY * memory

@@ -8,7 +8,7 @@ from torch import float16, float32
 
 from fp4kit.backends.cuda.moe import MoELaunches
 from fp4kit.backends.cuda.plan.chip import H100, chip_of
-from fp4kit.backends.cuda.plan.moe_planner import choose_moe_plan, expected_tiles
+from fp4kit.backends.cuda.plan.moe_planner import choose_moe_plan, expected_tiles, families, moe_cost
 from support.contract import assert_same_bits
 from support.experts import GELU, GELU_ERF, RELU2, SILU, Layer, checked_moe
 from support.moe_plans import (
@@ -106,3 +106,10 @@ def test_the_tiles_hold_the_worst_routing():
     singles = problem.experts - 1
     assert singles + -((singles - problem.slots) // width) <= launches.most_tiles
     assert expected_tiles(problem, width) <= launches.most_tiles
+
+
+@pytest.mark.parametrize("tokens", [2, 256])
+def test_the_cost_that_is_fitted_is_the_cost_that_ranks(tokens):
+    problem = large_problem(tokens)
+    for family in families(problem, H100):
+        assert moe_cost(problem, family.plan(), H100) == pytest.approx(family.cost)

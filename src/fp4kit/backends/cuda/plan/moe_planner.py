@@ -158,11 +158,31 @@ def _cheapest_first(costed: Costed) -> Costed:
     return sorted(costed, key=lambda entry: entry[0])
 
 
+@functools.lru_cache(1024)
+def _costed_problems(problem: MoEProblem, sorts: bool, tile_m: int) -> tuple[LinearProblem, LinearProblem]:
+    """The dense batches that stand for the two grouped GEMMs."""
+    first, second = grouped_problems(problem, sorts)
+    if sorts:
+        tiles = expected_tiles(problem, tile_m)
+        tokens = min(ceil_div(problem.slots, tiles), tile_m)
+        return _as_batch(first, tiles, tokens), _as_batch(second, tiles, tokens)
+    # One token's slots cost what a longer K would, split among them.
+    joined = replace(_as_batch(second, problem.tokens, 1), k=problem.top_k * round_up(second.k, TILE_K))
+    return _as_batch(first, problem.slots, 1), joined
+
+
+def moe_cost(problem: MoEProblem, plan: MoEPlan, chip: Chip) -> float:
+    """One plan's cost: the sum of the parts by which its family ranks it."""
+    first, second = _costed_problems(problem, plan.sorts, plan.down.tile_m)
+    gemms = _grouped_cost(first, plan.gate_up, chip) + _grouped_cost(second, plan.down, chip)
+    if not plan.sorts:
+        return gemms
+    return gemms + sorting_cost(problem) + _scattered_x_cost(first, plan.gate_up, plan.indexes_x, chip)
+
+
 def _sorted_family(problem: MoEProblem, tile_m: int, chip: Chip) -> Family:
-    tiles = expected_tiles(problem, tile_m)
-    tokens = min(ceil_div(problem.slots, tiles), tile_m)
     grouped = grouped_problems(problem, sorts=True)
-    first, second = (_as_batch(gemm, tiles, tokens) for gemm in grouped)
+    first, second = _costed_problems(problem, True, tile_m)
     gate_up: Costed = [
         (_grouped_cost(first, plan, chip) + _scattered_x_cost(first, plan, indexes_x, chip), plan, indexes_x)
         for plan in _grouped_plans(first, tile_m, chip, alternates=problem.gate._has_halves)
@@ -173,10 +193,8 @@ def _sorted_family(problem: MoEProblem, tile_m: int, chip: Chip) -> Family:
 
 
 def _unsorted_family(problem: MoEProblem, chip: Chip) -> Family:
-    first, second = grouped_problems(problem, sorts=False)
-    first = _as_batch(first, problem.slots, 1)
-    # One token's slots cost what a longer K would, split among them.
-    joined = replace(_as_batch(second, problem.tokens, 1), k=problem.top_k * round_up(second.k, TILE_K))
+    _, second = grouped_problems(problem, sorts=False)
+    first, joined = _costed_problems(problem, False, _TILE_MS[0])
     gate_up: Costed = [
         (_grouped_cost(first, plan, chip), plan, True)
         for plan in _grouped_plans(first, _TILE_MS[0], chip, alternates=problem.gate._has_halves)

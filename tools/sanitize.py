@@ -76,7 +76,7 @@ def _moe_traits(case, plan):
 
 def _conversion_launches(case, chip):
     problem, shape = case.problem(), (case.batch, case.m, case.k)
-    yield conversions.quantize_launch(problem.x, shape, FORMATS[case.format].recipes[0], None)
+    yield from (conversions.quantize_launch(problem.x, shape, recipe, None) for recipe in FORMATS[case.format].recipes)
     yield conversions.dequantize_launch(problem.weight, (case.batch, case.n, case.k), case.x)
     if case.format == "nvfp4":
         yield conversions.amax_launch(problem.x, shape, chip.sms)
@@ -101,8 +101,9 @@ def run_experts(case, plan, chip):
 
 def run_conversions(case):
     x, weight, *_ = case.operands()
-    packed = fp4kit.quantize(moved(x, GPU, case.misaligned), case.format)
-    assert_same_bits(moved(packed, "cpu"), fp4kit.quantize(x, case.format))
+    for recipe in FORMATS[case.format].recipes:
+        packed = fp4kit.quantize(moved(x, GPU, case.misaligned), case.format, recipe=recipe)
+        assert_same_bits(moved(packed, "cpu"), fp4kit.quantize(x, case.format, recipe=recipe))
     assert_same_bits(moved(weight, GPU, case.misaligned).dequantize(case.x).cpu(), weight.dequantize(case.x))
 
 

@@ -97,6 +97,7 @@ def _experts(chip, problems):
 def _builds():
     """(chip, launch, plan) for each distinct kernel."""
     common = [(Case(64, 64, 8192, "mxfp4", "aiter"), "even"), (Case(64, 64, 8192, "nvfp4", "tiled"), "nearest")]
+    common += [(Case(64, 64, 8192, "nvfp4", "tiled"), "search")]
     rare = [
         (Case(7, 7, 96, "mxfp4", "tiled", x=float16), "floor"),
         (Case(7, 7, 96, "mxfp4", "plain/aiter", x=float32), "ceil"),

@@ -56,6 +56,7 @@ def _conversions(chip):
     problem, shape = CASES[2].problem(), (1, 3, CASES[2].k)
     yield conversions.amax_launch(problem.x, shape, chip.sms)
     yield conversions.quantize_launch(problem.x, shape, "nearest", None)
+    yield conversions.quantize_launch(problem.x, shape, "search", None)
     yield conversions.quantize_launch(problem.x, (1, 3, 1024), "even", None)
     yield conversions.dequantize_launch(problem.weight, shape, float16)
 

@@ -148,11 +148,11 @@ def test_blackwell_reports_triton_for_w4a4_unless_forced(forced, expected, monke
     monkeypatch.setattr(dispatch, "_fastest", lambda device: "cuda")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
     names = dispatch.backend_names(torch.device("cuda", 0))
-    assert (names["linear"], names["linear_w4a4"], names["quantize_search"]) == ("cuda", expected, "reference")
+    assert (names["linear"], names["linear_w4a4"], names["quantize_search"]) == ("cuda", expected, "cuda")
 
 
-@pytest.mark.parametrize(("fastest", "searches"), [("cpu", "cpu"), ("cuda", "reference"), ("triton", "reference")])
-def test_only_the_cpu_kernels_search_for_scales(monkeypatch, fastest, searches):
+@pytest.mark.parametrize(("fastest", "searches"), [("cpu", "cpu"), ("cuda", "cuda"), ("triton", "reference")])
+def test_triton_leaves_the_search_for_scales_to_the_reference(monkeypatch, fastest, searches):
     monkeypatch.setattr(dispatch, "_fastest", lambda device: fastest)
     monkeypatch.setattr(dispatch, "choose", lambda device, name: name or fastest)
     assert dispatch.choose_for_quantize(torch.device("cpu"), "nearest") == fastest

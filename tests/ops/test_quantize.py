@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import fp4kit
 from fp4kit import FP4Tensor
 from fp4kit.backends import reference
+from fp4kit.formats.spec import NVFP4
 from fp4kit.ops import dispatch
 from support import truth
 from support.contract import assert_same_bits
@@ -119,6 +120,41 @@ def test_search_picks_the_best_scale_near_the_nearest(device):
     achieved = (truth.decoded(searched).view(40, 6, 16) - blocks).square().sum(-1)
     torch.testing.assert_close(achieved, errors.amin(0), rtol=1e-4, atol=0)
     assert achieved.sum() < 0.85 * errors[2].sum()
+
+
+def _assert_searches_as_the_reference(x, tensor_scale=None):
+    on_host = None if tensor_scale is None else tensor_scale.cpu()
+    codes, scales, _ = reference.quantize(x.cpu()[None], NVFP4, "search", on_host)
+    result = fp4kit.quantize(x, "nvfp4", recipe="search", tensor_scale=tensor_scale).to("cpu").to_packed()
+    assert torch.equal(result[1], scales[0])
+    assert torch.equal(result[0], codes[0])
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_search_breaks_ties_as_the_reference_does(device, dtype):
+    """Few small integers fit several scales equally well, and a factor that is no power of two makes near ties."""
+    x = torch.randint(-24, 25, (600, 96)) * (torch.rand(600, 96) < torch.rand(600, 1))
+    x = (x * 2.0 ** torch.randint(-13, 8, (600, 1))).to(device, dtype)
+    for scale in (1.0, 1 / 3):
+        _assert_searches_as_the_reference(x, torch.tensor(scale, device=device))
+        _assert_searches_as_the_reference(x * scale, torch.tensor(scale, device=device))
+
+
+def test_search_agrees_with_the_reference_under_any_tensor_scale(device):
+    """Block scales run from below the subnormals to saturation, and their products underflow and overflow."""
+    exponents = torch.arange(-149, 128).repeat(6)[:, None].double()
+    scale = (2**exponents * (1 + torch.rand(exponents.shape) * 0.99)).float()
+    spread = torch.randint(-14, 14, (len(scale), 6)).repeat_interleave(16, 1)
+    limit = torch.finfo(torch.float32).max
+    x = (torch.randn(spread.shape) * 2 ** (exponents + spread)).clamp(-limit, limit).float()
+    _assert_searches_as_the_reference(x.to(device), scale.to(device))
+
+
+@pytest.mark.parametrize("k", [48, 96])
+def test_search_reads_any_strides(device, k):
+    x = random_floats((2 * k + 1, 2 * k + 1), device)
+    for view in (x[:, 1 : k + 1], x.T[:, :k], x[::2, 1::2], x[:1, :k].expand(3, k)):
+        _assert_searches_as_the_reference(view)
 
 
 def test_the_reference_does_not_depend_on_the_slab(format, monkeypatch):

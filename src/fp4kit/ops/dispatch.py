@@ -63,8 +63,8 @@ def _fastest(device: torch.device) -> str:
 
 
 def _name_for_quantize(device: torch.device, recipe: str) -> str:
-    """The GPU back ends have no kernel for "search"."""
-    return REFERENCE if recipe == "search" and _fastest(device) != "cpu" else _fastest(device)
+    """The triton back end has no kernel for "search"."""
+    return REFERENCE if recipe == "search" and _fastest(device) == "triton" else _fastest(device)
 
 
 def _triton_is_native(capability: int) -> bool:

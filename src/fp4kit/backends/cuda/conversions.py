@@ -35,6 +35,7 @@ class Recipe(enum.Enum):
     CEIL = "Ceil"
     RCEIL = "Rceil"
     NEAREST = "Nearest"
+    SEARCH = "Search"
 
 
 @dataclass(frozen=True)

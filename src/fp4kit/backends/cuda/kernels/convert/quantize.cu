@@ -43,12 +43,12 @@ extern "C" __global__ void __launch_bounds__(kThreads) quantize(const Params par
 
   const Floats x = X::floats(X::row(params.x, batch, row).load(chunk));
   u8* codes = params.codes + flat_row * (X::kSize / 2) + chunk * kChunkBytes;
-  if constexpr (kRecipe != Recipe::Nearest) {
+  if constexpr (kRecipe != Recipe::Nearest && kRecipe != Recipe::Search) {
     const PackedChunk packed = quantize_mxfp4<kRecipe>(x);
     store_words<kChunkWords>(codes, packed.words);
     params.scales[index] = packed.scales;
   } else {
-    const PackedChunk packed = quantize_nvfp4(x, find_tensor_scale(params, batch, row, chunk));
+    const PackedChunk packed = quantize_nvfp4<kRecipe>(x, find_tensor_scale(params, batch, row, chunk));
     u8* scales = params.scales + flat_row * (X::kSize / Nvfp4::kBlockSize) + chunk * Nvfp4::kChunkBlocks;
     if constexpr (!X::kEndsInHalfChunk) {
       store_words<kChunkWords>(codes, packed.words);

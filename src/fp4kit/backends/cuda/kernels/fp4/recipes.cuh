@@ -2,7 +2,7 @@
 #pragma once
 #include "fp4/formats.cuh"
 
-enum class Recipe { Even, Floor, Ceil, Rceil, Nearest };
+enum class Recipe { Even, Floor, Ceil, Rceil, Nearest, Search };
 
 constexpr int kHighestMxScale = 252;  // 6 * 2^125 is finite in fp32 and bf16; one binade more is not.
 
@@ -67,6 +67,60 @@ DEVICE void divide_all(float* quotients, const float* dividends, float amax, flo
   }
 }
 
+// Rounds a magnitude to E2M1, and saturates. Around 1.5 * 2^22 times its binade, fp32 has the spacing that E2M1 has
+// within that binade, so adding and subtracting that much rounds it, ties to even.
+DEVICE float round_to_e2m1(float magnitude) {
+  constexpr float kOffset = 0x1.8p22f;
+  const float saturated = fminf(magnitude, E2m1::kMax);
+  const float binade = fmaxf(__uint_as_float(__float_as_uint(saturated) & kInfinityBits), 1.0f);
+  return fmaf(binade, -kOffset, fmaf(binade, kOffset, saturated));
+}
+
+// The sum is in fp64 and by pairs, with no fused operation, because a near tie must fall as it does in the reference.
+template <int kCount>
+DEVICE double squared_error(const float* values, const float* quotients, float factor) {
+  if constexpr (kCount == 1) {
+    const float decoded = __fmul_rn(round_to_e2m1(fabsf(*quotients)), factor);
+    const double error = __dsub_rn(decoded, fabsf(*values));
+    return __dmul_rn(error, error);
+  } else {
+    constexpr int kHalf = kCount / 2;
+    return __dadd_rn(squared_error<kHalf>(values, quotients, factor),
+                     squared_error<kHalf>(values + kHalf, quotients + kHalf, factor));
+  }
+}
+
+DEVICE float nvfp4_factor(u32 scale, float tensor_scale) {
+  return __fmul_rn(E4m3::unpack(scale).x, tensor_scale);
+}
+
+// Returns the scale byte around `nearest` under which a block has the least squared error. On a tie `nearest` wins, and
+// after it the lowest.
+DEVICE u32 search_scale(const float* values, float amax, int nearest, float tensor_scale) {
+  constexpr int kBlock = Nvfp4::kBlockSize;
+  constexpr int kBelow = 2;
+  constexpr int kAbove = 8;
+  constexpr int kHighestScale = E4m3::kNan - 1;
+
+  int best = nearest;
+  double least_error = 0.0;
+  ROLLED
+  for (int turn = 0; turn <= kBelow + kAbove; turn++) {
+    const int offset = turn == 0 ? 0 : turn - kBelow - (turn <= kBelow);  // 0, -2, -1, 1, 2, and so on.
+    const int scale = max(min(nearest + offset, kHighestScale), 1);
+    const float factor = nvfp4_factor(scale, tensor_scale);
+    float quotients[kBlock];
+    divide_all<kBlock>(quotients, values, amax, factor);
+    const double error = squared_error<kBlock>(values, quotients, factor);
+    if (turn == 0 || error < least_error) {
+      best = scale;
+      least_error = error;
+    }
+  }
+  return best;
+}
+
+template <Recipe kRecipe = Recipe::Nearest>
 DEVICE PackedChunk quantize_nvfp4(const Floats& x, float tensor_scale) {
   constexpr int kBlock = Nvfp4::kBlockSize;
   PackedChunk chunk{};
@@ -75,10 +129,11 @@ DEVICE PackedChunk quantize_nvfp4(const Floats& x, float tensor_scale) {
     const float* values = x.value + block * kBlock;
     const float amax = amax_of<kBlock>(values);
     const float wanted = __fdiv_rn(amax, __fmul_rn(E2m1::kMax, tensor_scale));
-    const u32 scale = E4m3::pack(wanted == 0.0f ? 1.0f : max_or_nan(wanted, E4m3::kMin), 0.0f);
+    const u32 nearest = E4m3::pack(wanted == 0.0f ? 1.0f : max_or_nan(wanted, E4m3::kMin), 0.0f);
+    const u32 scale = kRecipe == Recipe::Search ? search_scale(values, amax, nearest, tensor_scale) : nearest;
 
     float scaled[kBlock];
-    divide_all<kBlock>(scaled, values, amax, __fmul_rn(E4m3::unpack(scale).x, tensor_scale));
+    divide_all<kBlock>(scaled, values, amax, nvfp4_factor(scale, tensor_scale));
     UNROLL
     for (int i = 0; i < 2; i++) {
       chunk.words[2 * block + i] = is_finite(amax) ? E2m1::encode(scaled + 8 * i) : 0;

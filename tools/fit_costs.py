@@ -1,22 +1,18 @@
-"""Fits the cost model's constants to the output of `time_plans.py`, and prints them. It needs no GPU.
+"""Reports how well the cost model chooses among the plans that `time_plans.py` timed, and fits it. It needs no GPU.
 
-It also reports the loss on weight shapes that a fit leaves out, by cross-validation. Each fit starts from the constants
-in `fitted.py` and is drawn towards them, so that loss is optimistic for shapes to which they were once fitted.
+The unseen shapes enter no fit, so their loss is what a new model can expect. Cross-validation gives a second opinion on
+the other shapes. Its fits start from the constants in `fitted.py` and are drawn towards them, so it is optimistic.
 """
 
 import argparse
-import json
 import math
 from collections import defaultdict
 from pathlib import Path
 
 import torch
-from time_plans import CASES
+from plan_problems import PROBLEMS, TIMES, read_times
 
 from fp4kit.backends.cuda.plan import fitted
-from fp4kit.backends.cuda.plan.chip import H100
-from fp4kit.backends.cuda.plan.planner import candidates, cost
-from support.plans import plan_name
 
 FOLDS = 4
 ROUNDS = 12
@@ -27,18 +23,16 @@ INERTIA = 0.15  # Holds a constant that the times say little about.
 
 
 def timed_problems(path):
-    """For each case: its problem, the plans that were timed and are still candidates, and their log times."""
-    times = defaultdict(dict)
-    for entry in map(json.loads, path.read_text().splitlines()):
-        times[entry["case"]][entry["plan"]] = entry["us"]
-    for case in CASES:
-        problem, known = case.problem(), times[str(case)]
-        if plans := [plan for plan in candidates(problem, H100) if plan_name(plan) in known]:
-            yield problem, plans, torch.tensor([known[plan_name(plan)] for plan in plans]).double().log()
+    """Each problem, the plans that were timed and are still candidates, and their log times."""
+    times = read_times(path)
+    for problem in PROBLEMS:
+        known = times.get(str(problem))
+        if known and (plans := [plan for plan in problem.plans() if problem.plan_name(plan) in known]):
+            yield problem, plans, torch.tensor([known[problem.plan_name(plan)] for plan in plans]).double().log()
 
 
 def _log_costs(problem, plans):
-    return torch.tensor([cost(problem, plan, H100) for plan in plans], dtype=torch.float64).log()
+    return torch.tensor([problem.cost(plan) for plan in plans], dtype=torch.float64).log()
 
 
 def _errors(problems):
@@ -84,10 +78,10 @@ def fit(problems, constants):
 
 
 def by_shape(problems):
-    """Groups by the weight's (N, K): the same weight at another M or in another format is too alike to test a fit."""
+    """Groups by the weights' shapes: the same weight at another M or in another format is too alike to test a fit."""
     groups = defaultdict(list)
     for problem, plans, times in problems:
-        groups[problem.n, problem.k].append((problem, plans, times))
+        groups[problem.shape].append((problem, plans, times))
     return dict(sorted(groups.items()))
 
 
@@ -103,34 +97,47 @@ def held_out_losses(problems, constants, folds):
     return dict(sorted(losses.items()))
 
 
-def print_held_out(problems, constants, folds):
-    if len(by_shape(problems)) < 2:
-        print("Held out: nothing, because the times are of one shape")
-        return
-    losses = held_out_losses(problems, constants, folds)
-    print(f"Held out: {regret([loss for each in losses.values() for loss in each])}")
-    for (n, k), each in losses.items():
-        print(f"  N={n} K={k}: {regret(each)}")
+def print_losses(title, by_name):
+    losses = [loss for each in by_name.values() for loss in each]
+    print(f"{title} ({len(losses)} problems): {regret(losses)}")
+    for shape, each in by_name.items():
+        print(f"  {shape}: {regret(each)}")
+
+
+def report(when, seen, unseen):
+    if seen:
+        print(f"{when} ({len(seen)} problems): {regret(losses_of(seen))}")
+    if unseen:
+        print_losses(f"{when}, unseen", {shape: losses_of(each) for shape, each in by_shape(unseen).items()})
 
 
 def main():
+    classes = [name for name, value in vars(fitted).items() if isinstance(value, type)]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("times", type=Path)
-    parser.add_argument("classes", nargs="+", help="those of plan/fitted.py to fit, such as Sm90Gemm")
+    parser.add_argument("classes", nargs="*", help=f"those to fit, of {', '.join(classes)}; with none it only reports")
+    parser.add_argument("--times", type=Path, default=TIMES)
     parser.add_argument("--folds", type=int, default=FOLDS, help="fits that each leave some shapes out; 0 for none")
     options = parser.parse_args()
     if options.folds < 2 and options.folds != 0:
         parser.error(f"--folds must be 0 or at least 2, got {options.folds}")
+    if unknown := [name for name in options.classes if name not in classes]:
+        parser.error(f"fitted.py has no class {unknown[0]}")
     problems = list(timed_problems(options.times))
-    if not problems:
-        parser.error(f"{options.times} has no time of a current plan")
+    seen, unseen = ([each for each in problems if each[0].is_unseen == wanted] for wanted in (False, True))
+    if not (seen if options.classes else problems):
+        parser.error(f"{options.times} has no time of a current plan{' to fit' if options.classes else ''}")
+    report("Today", seen, unseen)
     groups = [getattr(fitted, name) for name in options.classes]
-    constants = [(group, name) for group in groups for name in vars(group) if not name.startswith("_")]
-    print(f"Before: {regret(losses_of(problems))}")
-    if options.folds:
-        print_held_out(problems, constants, options.folds)
-    fit(problems, constants)
-    print(f"After: {regret(losses_of(problems))}")
+    # An integer is a count of tokens at which a term sets in, and has no slope to follow.
+    constants = [(group, name) for group in groups for name, value in vars(group).items() if isinstance(value, float)]
+    if not constants:
+        return
+    if options.folds and len(by_shape(seen)) < 2:
+        print("Held out: nothing, because the times are of one shape")
+    elif options.folds:
+        print_losses("Held out", held_out_losses(seen, constants, options.folds))
+    fit(seen, constants)
+    report("Fitted", seen, unseen)
     for group, name in constants:
         print(f"{group.__name__}.{name} = {getattr(group, name):.3g}")
 

@@ -6,7 +6,8 @@ import statistics
 from dataclasses import replace
 
 import torch
-from time_plans import PREPARED, random_weights
+from plan_problems import PREPARED
+from time_plans import random_weights
 
 import fp4kit
 from fp4kit.backends.cuda.plan.chip import H100

@@ -89,9 +89,11 @@ def time_calls(calls: Sequence[Callable[[], T]], device: torch.device) -> tuple[
         return _time_in_graph(calls)
 
 
-def graph_us(calls: Sequence[Callable[[], object]]) -> float:
+def graph_us(
+    calls: Sequence[Callable[[], object]], *, least_calls: int = MIN_GRAPH_CALLS, replays: int = REPLAYS
+) -> float:
     """Microseconds per call on the current GPU, back to back."""
-    return _time_in_graph(calls)[0]
+    return _time_in_graph(calls, least_calls, replays)[0]
 
 
 def host_us(call: Callable[[], object], device: torch.device) -> float:
@@ -131,7 +133,9 @@ def _capture_stream(device_index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device_index)
 
 
-def _time_in_graph(calls: Sequence[Callable[[], T]]) -> tuple[float, T]:
+def _time_in_graph(
+    calls: Sequence[Callable[[], T]], least_calls: int = MIN_GRAPH_CALLS, replays: int = REPLAYS
+) -> tuple[float, T]:
     stream = _capture_stream(torch.cuda.current_device())
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -139,14 +143,14 @@ def _time_in_graph(calls: Sequence[Callable[[], T]]) -> tuple[float, T]:
             call()
     torch.cuda.synchronize()
 
-    captured = list(calls) * math.ceil(MIN_GRAPH_CALLS / len(calls))
+    captured = list(calls) * math.ceil(least_calls / len(calls))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         for call in captured[:-1]:
             call()
         result = captured[-1]()
-    replays = [_replay_us(graph) for _ in range(WARM_REPLAYS + REPLAYS)]
-    return statistics.median(replays[WARM_REPLAYS:]) / len(captured), result
+    times = [_replay_us(graph) for _ in range(WARM_REPLAYS + replays)]
+    return statistics.median(times[WARM_REPLAYS:]) / len(captured), result
 
 
 def _replay_us(graph: torch.cuda.CUDAGraph) -> float:

@@ -52,7 +52,8 @@ _TRIES_FOR_A_WORD = 20
 
 
 def _fields(tokenizer: Any, generator: random.Random) -> dict[str, object]:
-    pieces = (tokenizer.decode([generator.randrange(len(tokenizer))]).strip() for _ in range(_TRIES_FOR_A_WORD))
+    tokens = (generator.randrange(len(tokenizer)) for _ in range(_TRIES_FOR_A_WORD))
+    pieces = (tokenizer.decode([token], clean_up_tokenization_spaces=False).strip() for token in tokens)
     word = next((piece for piece in pieces if piece.isalpha() and len(piece) > 3), "time")
     numbers = {"year": generator.randrange(1800, 2025), "number": generator.randrange(1, 30)}
     return {"word": word.lower(), "Word": word.capitalize(), "language": generator.choice(_LANGUAGES)} | numbers

@@ -51,16 +51,26 @@ struct E2m1 {
 
   // Returns nibbles j and j + 4 as a pair of Type, too small by the difference of the exponent biases: 2^126 or 2^14.
   //
-  // The three magnitude bits straddle the exponent's low end, so that 0.5 lands on a subnormal and needs no
-  // special case. One integer multiply-add moves them there, and moves the sign to the top.
+  // The three magnitude bits straddle the exponent's low end, so that 0.5 lands on a subnormal and needs no special
+  // case. That leaves a gap below the sign. One select from two shifted copies opens it for two nibbles of each half,
+  // and the compiler shares that between their calls, so a word takes 11 instructions.
   template <typename Type>
   DEVICE static u32 widen(u32 word, int j) {
-    const int shift = j % 2 * 4;
-    const u32 nibbles = (j < 2 ? word : word >> 8) & (0x000f000f << shift);
-    if constexpr (kSame<Type, Bf16>) {
-      return (nibbles * (0x1040 >> shift)) & 0x81c081c0;  // This adds two copies, shifted by 6 and by 12.
-    } else {
-      return (nibbles * (0x0200 >> shift) + 0x70007000) & 0x8e008e00;  // A carry moves the sign to the top.
-    }
+    constexpr int kGap = 13 - Type::kMantissaBits;
+    constexpr int kApart = kSame<Type, Bf16> ? 1 : 2;  // Nibbles this far apart do not collide once they are spread.
+    constexpr u32 kSign = 0x8000 * kBothHalves;
+    constexpr u32 kMagnitude = (0x7000 >> kGap) * kBothHalves;
+    const int to_top = 4 * (3 - (j | kApart));
+    const u32 magnitudes = to_top < kGap ? word >> (kGap - to_top) : word << (to_top - kGap);
+    const u32 spread = select_bits(kSign | kSign >> 4 * kApart, word << to_top, magnitudes);
+    return (j & kApart ? spread : spread << 4 * kApart) & (kSign | kMagnitude);
+  }
+
+ private:
+  // As plain C++, the compiler would merge this mask with the later ones and lose the sharing.
+  DEVICE static u32 select_bits(u32 mask, u32 where_set, u32 where_clear) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(result) : "r"(where_set), "r"(mask), "r"(where_clear));
+    return result;
   }
 };

@@ -155,18 +155,31 @@ def test_a_clock_ends_with_its_block_even_after_an_error(cuda):
     assert cuda.timed()[0] == [*range(24)]
 
 
+def least_of_several(time_us):
+    """Other test workers share the GPU, and their time slices of about 2 ms only ever add to a time.
+
+    Some measurement escapes them all only if it fits in one slice, so 24 calls must take under a millisecond.
+    """
+    return min(time_us() for _ in range(7))
+
+
+def spin_us(cycles):
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(cycles)
+    start.record()
+    torch.cuda._sleep(cycles)
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("clock", Clock)
 def test_a_spin_gets_its_own_time(clock):
     """A long spin between two events gives the GPU's frequency, without any of the clocks."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(200_000_000)
-    start.record()
-    torch.cuda._sleep(100_000_000)
-    end.record()
-    end.synchronize()
-    expected_us = start.elapsed_time(end) * 1e3 / 250
-    us, _ = time_by(clock, [functools.partial(torch.cuda._sleep, 100_000_000 // 250)])
+    cycles, times_longer = 64_000, 16
+    expected_us = least_of_several(lambda: spin_us(times_longer * cycles)) / times_longer
+    us = least_of_several(lambda: time_by(clock, [functools.partial(torch.cuda._sleep, cycles)])[0])
     assert 0.8 * expected_us < us < 1.25 * expected_us
 
 
@@ -184,5 +197,5 @@ def test_a_short_kernel_is_checked_and_gets_a_few_microseconds(clock):
 @pytest.mark.parametrize("clock", Clock)
 def test_the_read_floor_grows_with_the_bytes(clock):
     with timing.using(clock):
-        small, large = (timing.read_floor_us(nbytes, GPU) for nbytes in (64 << 20, 256 << 20))
+        small, large = (least_of_several(functools.partial(timing.read_floor_us, mib << 20, GPU)) for mib in (24, 96))
     assert 2 < large / small < 5

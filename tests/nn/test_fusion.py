@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_model, save_model
 from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaMLP
@@ -333,6 +334,76 @@ def test_every_known_parent_is_fused_and_gives_the_same_logits(model_type, devic
     gemms.clear()
     torch.testing.assert_close(fused, model(TOKENS.to(device)).logits, rtol=0, atol=1e-4)
     assert len(gemms) - fused_gemms == saved
+
+
+@pytest.fixture
+def gates(monkeypatch):
+    """The gate of each GEMM that a fusion makes."""
+    seen = []
+    monkeypatch.setattr(
+        fusion, "linear", lambda *call, **more: seen.append(more["gate"]) or fp4kit.linear(*call, **more)
+    )
+    return seen
+
+
+def apart_and_fused_mlp(device, activation="silu", **options):
+    config = transformers.LlamaConfig(hidden_size=64, intermediate_size=128, hidden_act=activation, mlp_bias=True)
+    fused = fp4kit.quantize_model(LlamaMLP(config).requires_grad_(False).to(device), **options)
+    apart = copy.deepcopy(fused)
+    fusion.unfuse(apart)
+    return apart, fused
+
+
+@pytest.mark.parametrize(
+    ("activation", "options", "gate"),
+    [
+        ("silu", {}, fp4kit.SwiGLU()),
+        ("swish", {"format": "mxfp4"}, fp4kit.SwiGLU()),
+        ("gelu_pytorch_tanh", {}, fp4kit.GeGLU("tanh")),
+        ("gelu", {}, fp4kit.GeGLU("none")),
+        ("gelu_python", {}, None),
+        ("relu", {}, None),
+        ("silu", {"format": "mxfp4", "activations": "mxfp4"}, None),
+    ],
+)
+def test_an_mlp_applies_a_known_gate_in_its_gemm(activation, options, gate, device, gates, x):
+    apart, fused = apart_and_fused_mlp(device, activation, **options)
+    for module in (fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        torch.testing.assert_close(module(4 * x), apart(4 * x), rtol=0, atol=1e-4)
+    assert gates == [gate] * 3 and list(fused.state_dict()) == list(apart.state_dict())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mlp, _: setattr(mlp, "act_fn", torch.nn.ReLU()),
+        lambda mlp, patch: patch.setattr(type(mlp.act_fn), "forward", lambda _, x: x.tanh()),
+        lambda mlp, _: mlp.act_fn.register_forward_hook(lambda _, x, result: result + 1),
+        lambda mlp, _: mlp.up_proj.register_forward_hook(lambda _, x, result: result + 1),
+        lambda mlp, _: setattr(mlp, "up_proj", torch.nn.Sequential(mlp.up_proj, torch.nn.Tanh())),
+        lambda mlp, _: mlp.up_proj.bias.requires_grad_(),
+    ],
+)
+def test_another_activation_a_hook_a_wrapper_or_a_gradient_keeps_the_gate_apart(change, device, gates, x, monkeypatch):
+    apart, fused = apart_and_fused_mlp(device)
+    change(apart, monkeypatch)
+    change(fused, monkeypatch)
+    torch.testing.assert_close(fused(x), apart(x), rtol=0, atol=1e-4)
+    assert not any(gates)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_pytorch_tanh"])
+@torch.no_grad()
+def test_the_gate_stays_in_the_gemm_when_compiled_or_exported(activation, device, x):
+    graphs = []
+    torch.compiler.reset()
+    run = torch.compile(lambda mlp, x: mlp(x), fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(2):
+        apart, fused = apart_and_fused_mlp(device, activation)
+        torch.testing.assert_close(run(fused, x), apart(x), rtol=0, atol=1e-4)
+    (graph,) = graphs
+    assert "gated_linear" in graph.code and "silu" not in graph.code and "gelu" not in graph.code
+    torch.testing.assert_close(torch.export.export(fused, (x,)).module()(x), apart(x), rtol=0, atol=1e-4)
 
 
 def test_a_llama_layer_is_repacked_four_times(device, repacks, tmp_path):

@@ -6,6 +6,9 @@ one matrix, of which each sibling holds its own rows. Each is still a whole laye
 When the parent is called, and nothing could tell the difference, a hook multiplies the input by the whole matrix. The
 parent then gets an alias of the input that exists nowhere else, and a sibling that is called with this alias takes its
 part of the result, once. Every other call multiplies by the sibling's own rows.
+
+In a gated MLP that GEMM also applies the gate. Gate and up are then never stored, and both siblings return a `_Gated`,
+which passes through the parent's `act_fn(gate) * up` and becomes the result there.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ import torch
 from torch.compiler import is_compiling
 
 from fp4kit.backends import torch_private
+from fp4kit.backends.gates import Gate, GeGLU, SwiGLU
 from fp4kit.formats.layouts import TILE_ROWS
 from fp4kit.formats.repack import rows_of
 from fp4kit.nn.packed import PackedModule
@@ -30,15 +34,19 @@ if TYPE_CHECKING:
     from fp4kit.nn.linear import Linear
 
 _INPUT_KEYWORD = "hidden_states"
+_ACTIVATION = "act_fn"
+_GATED_SIBLINGS = (("gate_proj",), ("up_proj",))
+_SWIGLU = SwiGLU()
 
 
 def fuse(parent: torch.nn.Module, siblings: Mapping[str, Linear]) -> None:
     """Finalizes `siblings`, which are named by their paths from `parent`, in the order in which it holds them.
 
     The caller vouches for the parent's forward: it gives each sibling its own first argument, unchanged, and takes
-    results with any stride between rows.
+    results with any stride between rows. If it has an `act_fn`, all that it does with siblings named `gate_proj` and
+    `up_proj` is `act_fn(gate_proj(x)) * up_proj(x)`.
     """
-    fusion = Fusion(type(parent).forward, siblings)
+    fusion = Fusion(type(parent).forward, siblings, parent._modules.get(_ACTIVATION))
     torch_private.set_forward_pre_hook(parent, fusion)
     fusion.finalize()
 
@@ -74,14 +82,50 @@ def _input_state(x: torch.Tensor) -> tuple[int, bool]:
     return 0 if is_compiling() else torch_private.version(x), torch.is_grad_enabled()
 
 
+class _Gated:
+    """Stands for gate and for up, once their GEMM has applied the gate."""
+
+    def __init__(self, result: torch.Tensor) -> None:
+        self.result = result
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return args[0] if function in (torch.nn.functional.silu, torch.nn.functional.gelu) else NotImplemented
+
+    def __mul__(self, up: object) -> torch.Tensor:
+        return self.result
+
+
+def defined_name(function: object) -> str:
+    """With its module, which is read from its globals: a wrapper takes over the names, but not those."""
+    return f"{getattr(function, '__globals__', {}).get('__name__')}.{getattr(function, '__qualname__', '')}"
+
+
+def _gate_of(activation: Any) -> Gate | None:
+    """The gate that computes `activation(gate) * up`, if the module is known to call nothing but torch's function."""
+    name = defined_name(getattr(type(activation), "forward", None))
+    if name in ("torch.nn.modules.activation.SiLU.forward", "transformers.activations.SiLUActivation.forward"):
+        return _SWIGLU
+    if name in ("transformers.activations.GELUActivation.forward", "transformers.activations.GELUTanh.forward"):
+        function = activation.act
+        if getattr(function, "func", function) is torch.nn.functional.gelu:
+            return GeGLU(getattr(function, "keywords", {}).get("approximate", "none"))
+    return None
+
+
 class Fusion:
     """The parent's hook. It refers to the siblings weakly, so a sibling that is dropped is freed at once."""
 
-    def __init__(self, forward: object, siblings: Mapping[str, Linear]) -> None:
+    def __init__(self, forward: object, siblings: Mapping[str, Linear], activation: Any = None) -> None:
         self._forward = forward
         self._paths = tuple(tuple(path.split(".")) for path in siblings)
         self._references = [weakref.ref(layer) for layer in siblings.values()]
         self._rows = [layer.out_features for layer in siblings.values()]
+        # A gated GEMM cannot use the FP8 tensor cores, which quantized activations may be for.
+        may_gate = self._paths == _GATED_SIBLINGS and all(layer.activations is None for layer in siblings.values())
+        self.gate = _gate_of(activation) if may_gate else None
+        self._activation = None if self.gate is None else activation
+        self._activation_forward = getattr(type(activation), "forward", None)
         self.release()
         for index, layer in enumerate(siblings.values()):
             layer._fusion, layer._index = self, index
@@ -89,7 +133,8 @@ class Fusion:
 
     def __reduce__(self) -> tuple[Any, ...]:
         alive = zip(self._paths, (reference() for reference in self._references), strict=True)
-        return _restored, (self._forward, {".".join(path): layer for path, layer in alive if layer is not None})
+        siblings = {".".join(path): layer for path, layer in alive if layer is not None}
+        return _restored, (self._forward, siblings, self._activation)
 
     @property
     def is_joined(self) -> bool:
@@ -101,7 +146,7 @@ class Fusion:
         self._buffers: list[torch.Tensor | None] = []
         self._marks: list[tuple[int, int]] = []
         # One tuple, so that another thread sees all of it or none, and at worst multiplies by its own rows.
-        self._pending: tuple[torch.Tensor, tuple[int, bool], list[torch.Tensor | None]] | None = None
+        self._pending: tuple[torch.Tensor, tuple[int, bool], list[Any]] | None = None
 
     def _alive(self) -> list[Linear]:
         return [layer for reference in self._references if (layer := reference()) is not None]
@@ -178,10 +223,14 @@ class Fusion:
         biases = [layer._bias for layer in layers]
         if torch.is_grad_enabled() and any(bias is not None and bias.requires_grad for bias in biases):
             return None
-        whole = linear(x, self._whole, _joined_bias(layers, biases), activations=layers[0].activations)
-        alias = x.view_as(x)
+        activation = parent._modules.get(_ACTIVATION)
+        is_same = activation is self._activation and getattr(type(activation), "forward", 0) is self._activation_forward
+        gate = self.gate if is_same else None
+        whole = linear(x, self._whole, _joined_bias(layers, biases), gate=gate, activations=layers[0].activations)
         # Ordinary views would share a version counter, and a change to one would trip autograd's checks on another.
-        self._pending = alias, _input_state(alias), list(whole.unsafe_split_with_sizes(self._rows, -1))
+        parts = whole.unsafe_split_with_sizes(self._rows, -1) if gate is None else [_Gated(whole) for _ in layers]
+        alias = x.view_as(x)
+        self._pending = alias, _input_state(alias), list(parts)
         return ((alias, *arguments[1:]), keywords) if arguments else (arguments, {**keywords, _INPUT_KEYWORD: alias})
 
     def take(self, index: int, x: torch.Tensor) -> torch.Tensor | None:
@@ -189,14 +238,14 @@ class Fusion:
         pending = self._pending
         if pending is None or x is not pending[0] or _input_state(x) != pending[1]:
             return None
-        parts = pending[2]
+        parts: list[torch.Tensor | None] = pending[2]
         part, parts[index] = parts[index], None
         if all(each is None for each in parts):
             self._pending = None
         return part
 
 
-def _restored(forward: object, siblings: Mapping[str, Linear]) -> Fusion:
-    fusion = Fusion(forward, siblings)
+def _restored(forward: object, siblings: Mapping[str, Linear], activation: Any = None) -> Fusion:
+    fusion = Fusion(forward, siblings, activation)
     fusion.finalize()
     return fusion

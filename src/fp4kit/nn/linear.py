@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from fp4kit.backends.gates import Gate
 from fp4kit.formats.checks import FLOAT_DTYPES, check_choice, check_shape, check_tensor, row_scale
 from fp4kit.formats.spec import FORMATS, NVFP4, check_whole_blocks, format_named
 from fp4kit.nn.fusion import Fusion
@@ -33,7 +34,9 @@ class Linear(PackedModule):
 
     _OPERANDS: ClassVar[dict[str, str]] = {"weight": "input_scale"}
     bias: torch.nn.Parameter | None
-    _out_dtype: torch.dtype | None = None  # It tells `warm_up` of an owner that multiplies by the weight itself.
+    # These two tell `warm_up` of an owner that multiplies by the weight itself.
+    _out_dtype: torch.dtype | None = None
+    _gate: Gate | None = None
 
     def __init__(
         self,

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
+from fp4kit.backends.gates import Gate, result_columns
 from fp4kit.backends.interface import LinearProblem, MoEOperands, MoEProblem
 from fp4kit.backends.operands import describe_linear, describe_moe
 from fp4kit.formats.checks import FLOAT_DTYPES, check_float_dtype
@@ -43,12 +44,22 @@ def warm_up(module: torch.nn.Module, *, max_tokens: int = 8192, dtype: torch.dty
     warm_up_calls((call for layer in module.modules() for call in _calls_of(layer, dtype)), max_tokens)
 
 
-def _calls_of(layer: torch.nn.Module, dtype: torch.dtype) -> Iterator[tuple[Call, str | None]]:
+def warm_up_for(module: torch.nn.Module, token_counts: Collection[int], dtype: torch.dtype) -> None:
+    """Compiles only what inference with just so many tokens needs, in which joined siblings never run alone."""
+    warm_up_calls((call for layer in module.modules() for call in _calls_of(layer, dtype, False)), token_counts)
+
+
+def _calls_of(
+    layer: torch.nn.Module, dtype: torch.dtype, may_run_alone: bool = True
+) -> Iterator[tuple[Call, str | None]]:
     if isinstance(layer, Linear) and layer.weight.shape.numel():
-        yield functools.partial(_linear, layer, layer.weight, layer.bias, dtype), None
-        if layer._fusion is not None and layer._index == 0 and (whole := layer._fusion._whole) is not None:
+        fusion = layer._fusion
+        whole = None if fusion is None else fusion._whole
+        if whole is None or may_run_alone:
+            yield functools.partial(_linear, layer, layer.weight, layer.bias, layer._gate, dtype), None
+        if fusion is not None and whole is not None and layer._index == 0:
             bias = None if layer.bias is None else _blank(layer.bias.dtype, whole.shape[0])
-            yield functools.partial(_linear, layer, whole, bias, dtype), None
+            yield functools.partial(_linear, layer, whole, bias, fusion.gate, dtype), None
     elif isinstance(layer, Experts) and layer.num_experts:
         for top_k in _USUAL_TOP_K if layer._top_k is None else (layer._top_k,):
             yield functools.partial(_moe, layer, top_k, dtype), layer._backend
@@ -59,11 +70,11 @@ def _blank(dtype: torch.dtype, *shape: int) -> torch.Tensor:
 
 
 def _linear(
-    layer: Linear, weight: FP4Tensor, bias: torch.Tensor | None, dtype: torch.dtype, tokens: int
+    layer: Linear, weight: FP4Tensor, bias: torch.Tensor | None, gate: Gate | None, dtype: torch.dtype, tokens: int
 ) -> LinearProblem:
     n, k = weight.shape
-    x, out = _blank(dtype, tokens, k), _blank(layer._out_dtype or dtype, tokens, n)
-    return describe_linear(x, weight, bias, layer.activations, layer._used_scale, out)
+    x, out = _blank(dtype, tokens, k), _blank(layer._out_dtype or dtype, tokens, result_columns(gate, n))
+    return describe_linear(x, weight, bias, layer.activations, layer._used_scale, out, gate)
 
 
 def _moe(layer: Experts, top_k: int, dtype: torch.dtype, tokens: int) -> MoEProblem:

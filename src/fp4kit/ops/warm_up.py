@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 
@@ -20,14 +20,18 @@ def _backend(problem: Problem) -> Backend:
     )
 
 
-def warm_up_calls(calls: Iterable[tuple[Call, str | None]], max_tokens: int) -> None:
-    """Each call comes with the name of its back end, or None."""
+def warm_up_calls(calls: Iterable[tuple[Call, str | None]], token_counts: int | Collection[int]) -> None:
+    """Each call comes with the name of its back end, or None. One count stands for all from 1 up to it."""
+    max_tokens = token_counts if isinstance(token_counts, int) else max(token_counts)
     wanted: dict[tuple[Backend, torch.device], list[Problem]] = {}
     # A model's layers repeat a few kinds of call.
     for (largest, name), call in {(call(max_tokens), name): call for call, name in calls}.items():
         device = largest.device
         named = None if name is None else dispatch.choose(device, name)
-        for tokens in sorted((named or _backend(largest)).token_counts(largest, max_tokens)):
+        counts = token_counts
+        if isinstance(counts, int):
+            counts = (named or _backend(largest)).token_counts(largest, counts)
+        for tokens in sorted(counts):
             problem = call(tokens)
             wanted.setdefault((named or _backend(problem), device), []).append(problem)
     for (backend, _), problems in wanted.items():

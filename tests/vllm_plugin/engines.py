@@ -54,6 +54,16 @@ def layers_that_ran(llm):
     return llm.apply_model(_count_layers_that_ran)
 
 
+def _gates(model):
+    packed = (method.packed for method in model.fp4kit_takeover.taken)
+    return [gate for layer in packed if (gate := getattr(layer, "_gate", None)) is not None]
+
+
+def gates(llm):
+    """For each rank, the gates that linear layers apply in their GEMMs."""
+    return llm.apply_model(_gates)
+
+
 @contextlib.contextmanager
 def engine(folder, **options):
     try:

@@ -34,6 +34,7 @@ def test_golden_llamas(name, ranks, tmp_path):
     with engines.engine(folder, **RANKS[ranks]) as llm:
         assert_matches(llm, truth, ids)
         assert_ran(llm, 8, ranks)
+        assert all(gates == [fp4kit.SwiGLU()] * 2 for gates in engines.gates(llm))
 
 
 def _router_margins(folder, ids):
@@ -122,4 +123,5 @@ def test_a_lora_adapter(tmp_path):
     with engines.engine(tmp_path, enable_lora=True, max_lora_rank=rank) as llm:
         assert_matches(llm, adapted, lora=LoRARequest("adapter", 1, str(adapter)))
         assert_matches(llm, plain)
+        assert engines.gates(llm) == [[]]
         assert_ran(llm, 8)

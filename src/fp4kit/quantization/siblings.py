@@ -88,7 +88,7 @@ def sibling_groups(model: torch.nn.Module, names: Iterable[str]) -> list[list[st
     return list(groups.values())
 
 
-def _is_known(parent: torch.nn.Module) -> bool:
+def is_known_parent(parent: torch.nn.Module) -> bool:
     """A patch that wraps a known forward takes over its name, so each wrapper must be transformers' own."""
     forward: Any = type(parent).forward
     if f"{forward.__module__}.{getattr(forward, '__qualname__', '')}" not in _KNOWN_FORWARDS:
@@ -108,7 +108,7 @@ def finalize_siblings(model: torch.nn.Module, layers: Mapping[str, torch.nn.Modu
     packed = [layer for layer in layers.values() if isinstance(layer, PackedModule)]
     parent = model.get_submodule(next(iter(layers)).rpartition(".")[0])
     route_to_packed_experts(parent)
-    if len(packed) > 1 and _is_known(parent):
+    if len(packed) > 1 and is_known_parent(parent):
         linears = {path: each for path, each in parent.named_modules() if isinstance(each, Linear) and each in packed}
         fuse(parent, linears)
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -36,10 +36,13 @@ class _LinearMethod(Method):
         weight = self._plain(layer, "weight", layer.logical_widths)
         return Linear(weight, getattr(layer, "bias", None), activations=settings.activations(self.format))
 
+    def traced_facts(self) -> Hashable:
+        return super().traced_facts(), self.packed._gate
+
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """The bias is vLLM's to give: it leaves it out on all ranks but one of a row-parallel layer."""
         rows = x.reshape(-1, x.shape[-1]).contiguous()  # The warm-up covers no other strides.
-        result = linear(rows, self.packed.weight, bias, activations=self.packed.activations)
+        result = linear(rows, self.packed.weight, bias, gate=self.packed._gate, activations=self.packed.activations)
         return result.view(*x.shape[:-1], result.shape[-1])
 
 

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
 from fp4kit.integrations.vllm import engine, experts, linear
+from fp4kit.integrations.vllm.gated_mlps import fuse_gates
 from fp4kit.integrations.vllm.method import Method
 from fp4kit.integrations.vllm.plugin import logger
 from fp4kit.nn import Experts, Linear
@@ -52,6 +53,7 @@ class Takeover:
             return model
         self._count(model)
         if self.taken:
+            fuse_gates(model, self._config)
             self._key_compile_cache()
             self._warm_up()
         if is_global_first_rank():

@@ -20,6 +20,7 @@ from fp4kit.backends.cuda.sm90_gemm import Sm90Plan
 from fp4kit.formats.spec import FORMATS
 from support.cases import PREPARED_SCALES, Case, moved
 from support.contract import assert_same_bits
+from support.decoding import ATTENTIONS, NORMS, check_attention, check_norm
 from support.experts import RELU2, SILU
 from support.moe_plans import RAGGED, MoECase, all_moe_plans, checked_moe_plan, moe_plan_name
 from support.plan_runs import GPU, checked_plan, with_few_sms
@@ -128,6 +129,8 @@ def main():
     runs = [(f"{case}-{plan_name(plan)}", run_gemm, (case, plan, chip)) for case, plan in plans]
     runs += [(f"moe-{case}-{moe_plan_name(plan)}", run_experts, (case, plan, chip)) for case, plan in moe_plans]
     runs += [(f"{case}-conversions", run_conversions, (case,)) for case in CONVERSIONS]
+    runs += [(f"add_norm-{case}", check_norm, (*case, GPU)) for case in NORMS]
+    runs += [(f"attention-{case}", check_attention, (*case, GPU)) for case in ATTENTIONS]
     runs = [run for run in runs if options.only in run[0]]
     for number, (name, run, arguments) in enumerate(runs, 1):
         print(f"[{number}/{len(runs)}] {name}", flush=True)

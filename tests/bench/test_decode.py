@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from fp4kit.bench.harness import timing
-from fp4kit.bench.harness.results import OURS
+from fp4kit.bench.harness.results import BF16, OURS
 from fp4kit.bench.suites import decode
-from fp4kit.bench.suites.decode_step import Decoder
+from fp4kit.bench.suites.decode_dense import fuse_like
 from fp4kit.cli.main import main
 from fp4kit.nn import Linear
 
@@ -18,9 +18,7 @@ TINY = replace(decode.CPU_WORKLOAD, hidden=128, intermediate=256, vocabulary=128
 def tiny(monkeypatch):
     monkeypatch.setattr(decode, "CPU_WORKLOAD", TINY)
     monkeypatch.setattr(decode, "ROUNDS", 1)
-    monkeypatch.setitem(decode.COMPILERS, "cpu", "eager")
     monkeypatch.setattr(timing, "default_device", lambda: torch.device("cpu"))
-    torch._dynamo.reset()
 
 
 def test_the_workload_is_llama_3_8b():
@@ -28,20 +26,13 @@ def test_the_workload_is_llama_3_8b():
 
 
 @torch.no_grad()
-def test_steps_follow_the_model_and_all_layers_share_one_graph(device):
-    model = decode.build_models(replace(TINY, layers=3), "nvfp4", device)[OURS]
-    counters = torch._dynamo.utils.counters
-    counters.clear()
-    decoder, text = Decoder(model, 16, decode.COMPILERS[device.type]), torch.randint(1, 128, (1, 5), device=device)
-    decoder.compile()
-    decoder.prefill(text)
-    for _ in range(11):
-        text = torch.cat((text, decoder.token), 1)
-        decoder.step()
-        expected = model(text).logits[:, -1].float()
-        assert (decoder.logits - expected).norm() < 0.03 * expected.norm()
-        assert decoder.token.item() == decoder.logits.argmax().item()
-    assert counters["stats"]["unique_graphs"] == 3
+def test_the_dense_model_gets_four_gemms_a_layer_too(monkeypatch):
+    models, text = decode.build_models(TINY, "nvfp4", torch.device("cpu")), torch.tensor([[1, 2, 3]])
+    expected, linear, rows = models[BF16](text).logits, torch.nn.functional.linear, []
+    fuse_like(models[BF16], models[OURS])
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *call: rows.append(len(call[1])) or linear(*call))
+    torch.testing.assert_close(models[BF16](text).logits, expected)
+    assert rows == [256, 128, 512, 128] * TINY.layers + [128]
 
 
 def test_the_command_reports_both_models(capsys):

@@ -13,7 +13,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import fp4kit
-from fp4kit.cli import model_options
+from fp4kit.cli import model_options, replies
 from fp4kit.cli.chat import FINAL_CHANNEL
 from fp4kit.cli.main import main
 from fp4kit.cli.replies import Replier
@@ -89,8 +89,8 @@ def chat(tmp_path, monkeypatch, capsys):
         capsys.readouterr()
         status = main(["generate", str(tmp_path), "--device=cpu", "--dtype=float32", f"--max-tokens={COUNT}", *flags])
         out, err = capsys.readouterr()
-        replies = [line.split() for line in out.splitlines()]
-        return SimpleNamespace(status=status, replies=replies, err=err, steps=steps, logits=logits)
+        said = [line.split() for line in out.splitlines()]
+        return SimpleNamespace(status=status, replies=said, err=err, steps=steps, logits=logits)
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     yield chat
@@ -180,6 +180,37 @@ def test_the_cache_is_reused_only_where_it_changes_nothing(
     result = chat(LINES)
     assert_same(result, fresh(tmp_path, LINES))
     assert prefills(result) == expected_prefills
+
+
+@pytest.fixture
+def static_loop(monkeypatch):
+    """The loop of a GPU, whose step is then run and not replayed."""
+    monkeypatch.setattr(replies, "CAPTURING_DEVICES", ("cpu",))
+
+
+@pytest.mark.usefixtures("static_loop")
+@pytest.mark.parametrize(
+    ("model_type", "changes", "expected_prefills", "is_eager"),
+    [
+        ("llama", {"settings": {"repetition_penalty": 2.0, "output_scores": True}}, [6, 6, 9], False),
+        ("mistral", SLIDING | {"template": REWRITING}, [6, 9, 12], False),
+        ("llama", {"rope_parameters": LONG_ROPE}, [6, 16, 29], True),
+    ],
+)
+def test_the_static_loop_gives_the_same_chat_or_says_that_it_cannot(
+    save, chat, tmp_path, model_type, changes, expected_prefills, is_eager
+):
+    save(model_type, **changes)
+    result = chat(LINES)
+    assert_same(result, fresh(tmp_path, LINES))
+    assert prefills(result) == expected_prefills and result.err.count("Decoding is eager") == is_eager
+
+
+@pytest.mark.usefixtures("static_loop")
+def test_ctrl_c_stops_the_static_loop_although_it_runs_ahead(save, chat, tmp_path):
+    save()
+    result = chat(LINES, stdin=Terminal, ctrl_c_at=[4])
+    assert result.replies == fresh(tmp_path, LINES, counts=[3, COUNT, COUNT]).replies
 
 
 def test_a_checkpoint_may_turn_the_cache_off(save, chat, tmp_path):

@@ -17,6 +17,7 @@ from fp4kit.backends.cuda.sm90_gemm import Sm90Plan
 from fp4kit.bench.suites import headline, layers
 from support.builds import checked_build, multiplying_instruction
 from support.cases import Case
+from support.decoding import decoding_launches
 from support.experts import GELU, GELU_ERF, RELU2, SILU
 from support.machine_code import OPCODES, dump, opcodes, parse
 from support.moe_plans import large_problem
@@ -114,6 +115,9 @@ def _builds():
     found[H100] += _experts(H100, layers)
     for chip in OTHER_CHIPS:
         found[chip] += _experts(chip, [large_problem(16)])
+    for chip, builds in found.items():
+        for dtype in (bfloat16, float16, float32) if chip == H100 else (bfloat16,):
+            builds += ((str(dtype), launch, None) for launch in decoding_launches(chip, dtype))
     distinct = {}
     for chip, builds in found.items():
         for name, launch, plan in builds:

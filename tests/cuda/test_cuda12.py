@@ -16,6 +16,7 @@ from fp4kit.backends.cuda.plan.planner import plan_launches
 from fp4kit.backends.cuda.sm80_gemm import Sm80Plan
 from support.builds import checked_build
 from support.cases import Case
+from support.decoding import decoding_launches
 from support.experts import GELU_ERF, RELU2, SILU
 from support.moe_plans import RAGGED, MoECase, all_moe_plans, large_problem
 from support.plans import OTHER_CHIPS, all_candidates, covering
@@ -69,6 +70,7 @@ def _on_hopper():
     for gate in (GELU_ERF, RELU2):
         yield from moe_launches(MoECase(2, replace(RAGGED, gate=gate)).problem(), H100)
     yield from _conversions(H100)
+    yield from decoding_launches(H100)
 
 
 def _without_wgmma(chip):

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 import typer
 
-from fp4kit.checkpoint.sources import find_folder
+from fp4kit.checkpoint.sources import CONFIG, GENERATION_CONFIG, find_folder
 from fp4kit.cli import model_options as options
 from fp4kit.cli.chat import chat
-from fp4kit.cli.replies import Replier
+from fp4kit.cli.replies import Replier, decoder_for
 from fp4kit.integrations.transformers.tokenizer import load_tokenizer
 
 
@@ -44,7 +44,10 @@ def generate(
         folder = find_folder(model)
         loaded = options.load_model(folder, where, dtype, activations, mesh)
         speaks = mesh is None or mesh.get_local_rank() == 0
-        replier = Replier(loaded, load_tokenizer(folder, loaded.config), folder, max_tokens, temperature, raw, speaks)
+        tokenizer = load_tokenizer(folder, loaded.config)
+        with options.running([folder], CONFIG, GENERATION_CONFIG):
+            decoder = decoder_for(loaded, speaks)
+        replier = Replier(loaded, tokenizer, folder, max_tokens, temperature, raw, speaks, decoder)
         torch.manual_seed(seed)
         if prompt is None:
             chat(replier)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ import torch
 from fp4kit.checkpoint.sources import CONFIG, GENERATION_CONFIG
 from fp4kit.cli import model_options as options
 from fp4kit.cli.output import CommandError, note
+from fp4kit.integrations.transformers.decoding.architectures import refusal
+from fp4kit.integrations.transformers.decoding.decoder import Decoder
 from fp4kit.integrations.transformers.extras import import_transformers
 from fp4kit.integrations.transformers.prefix_cache import PrefixCache
 from fp4kit.integrations.transformers.tokenizer import chat_tokens
@@ -37,6 +41,19 @@ OTHER_SEARCHES = (
 OTHER_CACHES = ("offloaded", "quantized", "paged")
 # A checkpoint may ask for these, and `generate` would then pile them up beside the cache that it returns.
 OTHER_OUTPUTS = ("output_attentions", "output_hidden_states", "output_logits", "output_scores")
+CAPTURING_DEVICES = ("cuda",)
+PATIENCE_SECONDS = 1.0
+
+
+def decoder_for(model: Any, speaks: bool) -> Decoder | None:
+    """The loop that replays a CUDA graph, if the model and its device allow it."""
+    if model.device.type not in CAPTURING_DEVICES:
+        return None
+    if (reason := refusal(model)) is None:
+        return Decoder(model)
+    if speaks:
+        note(f"Decoding is eager, and so several times slower: {reason}.")
+    return None
 
 
 @dataclass(frozen=True)
@@ -50,6 +67,7 @@ class Replier:
     temperature: float
     raw: bool
     speaks: bool = True  # Under torchrun, only one rank prints.
+    decoder: Decoder | None = None  # Without one, transformers' own loop runs.
 
     @property
     def uses_template(self) -> bool:
@@ -100,20 +118,31 @@ class Replier:
         """The one place that runs the model. It asks `is_stopped` after each token."""
         _keep_to_plain_decoding(self.model.generation_config)
         settings: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+        settings |= {"max_new_tokens": room, "tokenizer": self.tokenizer}  # It finds the checkpoint's stop strings.
         if self.temperature >= LEAST_TEMPERATURE:
             settings |= {"do_sample": True, "temperature": self.temperature}
-        if cache is not None:
-            settings |= dict.fromkeys(OTHER_OUTPUTS, False) | cache.take(tokens)
         if is_stopped is not None:
             settings["stopping_criteria"] = [lambda ids, _: torch.full((1,), is_stopped(), device=ids.device)]
-        streamer = import_transformers().TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        if self.decoder is None:
+            return self._decode_eagerly(tokens, cache, settings)
+        with _noting_if_slow("Compiling kernels for this model and prompt length. Later runs find them on disk."):
+            self.decoder.compile(tokens)
+        streamer = self._streamer(skip_prompt=False)
+        reply = self.decoder.generate(tokens, streamer.put, **settings)
+        streamer.end()
+        return reply
+
+    def _streamer(self, skip_prompt: bool) -> Any:
+        return import_transformers().TextStreamer(self.tokenizer, skip_prompt=skip_prompt, skip_special_tokens=True)
+
+    def _decode_eagerly(self, tokens: list[int], cache: PrefixCache | None, settings: dict[str, Any]) -> list[int]:
+        if cache is not None:
+            settings = settings | dict.fromkeys(OTHER_OUTPUTS, False) | cache.take(tokens)
         inputs = torch.tensor([tokens], device=self.model.device)
         output = self.model.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
-            max_new_tokens=room,
-            tokenizer=self.tokenizer,  # It finds the checkpoint's stop strings.
-            streamer=streamer if self.speaks else None,
+            streamer=self._streamer(skip_prompt=True) if self.speaks else None,
             return_dict_in_generate=cache is not None,
             **settings,
         )
@@ -121,6 +150,16 @@ class Replier:
             cache.keep(output)
             output = output.sequences
         return list(output[0, len(tokens) :].tolist())
+
+
+@contextlib.contextmanager
+def _noting_if_slow(message: str) -> Iterator[None]:
+    timer = threading.Timer(PATIENCE_SECONDS, note, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _keep_to_plain_decoding(settings: Any) -> None:

@@ -1,8 +1,9 @@
-"""Tokens a second of a whole model with random weights, dense and packed, in one harness."""
+"""Tokens a second of a whole model with random weights, dense and packed, in the loop of `fp4kit generate`."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import statistics
 import time
@@ -13,9 +14,11 @@ from typing import Any
 import torch
 
 from fp4kit.bench.harness import timing
+from fp4kit.bench.harness.measure import in_turn
 from fp4kit.bench.harness.results import BF16, OURS
-from fp4kit.bench.suites.decode_step import Decoder
+from fp4kit.bench.suites.decode_dense import fuse_like
 from fp4kit.formats.spec import FORMATS
+from fp4kit.integrations.transformers.decoding.decoder import EAGER_STEPS, Decoder
 from fp4kit.integrations.transformers.extras import import_transformers
 from fp4kit.nn.linear import Linear
 from fp4kit.quantization.model import quantize_model
@@ -44,8 +47,6 @@ class Workload:
 
 GPU_WORKLOAD = Workload("Llama-3-8B", 32, 4096, 14336, 32, 8, 128256, 32, new_tokens=128, eager_tokens=24)
 CPU_WORKLOAD = Workload("a tiny Llama", 2, 256, 512, 4, 2, 1024, 8, new_tokens=8, eager_tokens=4)
-# On a CPU, Inductor would need a C++ compiler and most of a minute, to say nothing about the GPU.
-COMPILERS = {"cuda": "inductor", "cpu": "aot_eager"}
 ROUNDS = 5
 CHECKED_STEPS = 4
 # This bounds the logits' relative L2 error. Over 32 random layers bf16 alone nears 0.1, and a wrong GEMM gives about 1.
@@ -54,10 +55,12 @@ TOLERANCE = 0.25
 
 @dataclass(frozen=True)
 class Result:
+    """The compiled figures are those of the captured loop, and the eager one is that of transformers' own."""
+
     compiled_tokens_per_s: float
     eager_tokens_per_s: float
     compile_s: float
-    error: float  # It compares the compiled steps' logits with the dense model's ordinary forward pass.
+    error: float  # It compares the captured steps' logits with the dense model's ordinary forward pass.
 
     @property
     def is_correct(self) -> bool:
@@ -96,24 +99,24 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
+def _prepare(decoder: Decoder, prompt: list[int]) -> None:
+    decoder.compile(prompt)
+    decoder.generate(prompt, lambda _: None, max_new_tokens=EAGER_STEPS + 2, do_sample=False)
+
+
 def _error(decoder: Decoder, text: torch.Tensor, expected: torch.Tensor) -> float:
     """The tokens are given, since one near tie would send two greedy runs different ways."""
-    decoder.prefill(text[:, :-CHECKED_STEPS])
-    errors = []
-    for i in range(-CHECKED_STEPS, 0):
-        decoder.token.copy_(text[:, i, None])
-        decoder.step()
-        errors.append((decoder.logits[0].float() - expected[i]).norm() / expected[i].norm())
+    decoder.prefill(text[0, :-CHECKED_STEPS].tolist())
+    steps = range(-CHECKED_STEPS, 0)
+    errors = [(decoder.step(text[:, i, None])[0] - expected[i]).norm() / expected[i].norm() for i in steps]
     return torch.stack(errors).max().item()
 
 
-def _compiled_rate(decoder: Decoder, prompt: torch.Tensor, count: int) -> float:
-    def decode() -> None:
-        for _ in range(count):
-            decoder.step()
-
-    decoder.prefill(prompt)
-    return count / _seconds(decode, prompt.device)
+def _compiled_rate(decoder: Decoder, prompt: list[int], count: int) -> float:
+    """By the times at which tokens reach the host. The first, which the prompt gives, starts the clock."""
+    times: list[float] = []
+    decoder.generate(prompt, lambda _: times.append(time.perf_counter()), max_new_tokens=count + 1, do_sample=False)
+    return count / (times[-1] - times[0])
 
 
 def _eager_rate(model: Any, prompt: torch.Tensor, count: int) -> float:
@@ -125,7 +128,8 @@ def _eager_rate(model: Any, prompt: torch.Tensor, count: int) -> float:
 
 def _medians(title: str, rate: Callable[[str], float]) -> dict[str, float]:
     """The models take turns, so that a drifting clock or a busy host slows both. The first round only warms up."""
-    rounds = [{name: rate(name) for name in (BF16, OURS)} for _ in range(1 + ROUNDS)][1:]
+    contenders = {name: functools.partial(rate, name) for name in (BF16, OURS)}
+    rounds = [in_turn(contenders, turn) for turn in range(1 + ROUNDS)][1:]
     medians = {name: statistics.median(each[name] for each in rounds) for name in (BF16, OURS)}
     log.info("%s: %s tokens a second", title, ", ".join(f"{name} {value:.1f}" for name, value in medians.items()))
     return medians
@@ -139,14 +143,15 @@ def run(workload: Workload, format: str, device: torch.device) -> dict[str, Resu
         models = build_models(workload, format, device)
         text = torch.randint(1, workload.vocabulary, (1, workload.prompt_tokens + CHECKED_STEPS), device=device)
     prompt, expected = text[:, :-CHECKED_STEPS], models[BF16](text, use_cache=False).logits[0].float()
+    fuse_like(models[BF16], models[OURS])
 
     log.info("Timing generate")
     eager = _medians("eager", lambda name: _eager_rate(models[name], prompt, workload.eager_tokens))
-    decoders, compile_s, errors = {}, {}, {}
+    decoders, compile_s, errors, tokens = {}, {}, {}, prompt[0].tolist()
     for name, model in models.items():
-        log.info("Compiling the step for %s", name)
-        decoders[name] = Decoder(model, workload.prompt_tokens + workload.new_tokens, COMPILERS[device.type])
-        compile_s[name] = _seconds(decoders[name].compile, device)
+        log.info("Capturing the step for %s", name)
+        decoders[name] = Decoder(model)
+        compile_s[name] = _seconds(functools.partial(_prepare, decoders[name], tokens), device)
         errors[name] = _error(decoders[name], text, expected)
-    compiled = _medians("compiled", lambda name: _compiled_rate(decoders[name], prompt, workload.new_tokens))
+    compiled = _medians("compiled", lambda name: _compiled_rate(decoders[name], tokens, workload.new_tokens))
     return {name: Result(compiled[name], eager[name], compile_s[name], errors[name]) for name in models}

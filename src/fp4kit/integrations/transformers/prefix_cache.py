@@ -21,9 +21,9 @@ class PrefixCache:
     """
 
     def __init__(self, model: Any) -> None:
-        self._is_safe = _can_resume(model)
-        # transformers has renamed the argument.
-        self._argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        fills_as_usual = not any(getattr(model.generation_config, name, None) for name in _OTHER_PREFILLS)
+        self._is_safe = fills_as_usual and runs_in_parts(model)
+        self._argument = cache_argument(model)
         self._cache: Any = None
         self._tokens: list[int] = []
 
@@ -31,9 +31,7 @@ class PrefixCache:
         """The arguments with which `generate` skips the known start of `tokens`. None of it is kept here."""
         cache, held = self._cache, self._tokens
         self._cache, self._tokens = None, []
-        # The last token always runs, because its logits choose the first of the reply.
-        pairs = list(zip(held, tokens[:-1], strict=False))
-        shared = next((i for i, (old, new) in enumerate(pairs) if old != new), len(pairs))
+        shared = reusable_tokens(held, tokens)
         if shared == 0:
             return {}
         if shared < len(held):
@@ -49,12 +47,22 @@ class PrefixCache:
             self._cache, self._tokens = cache, output.sequences[0, : cache.get_seq_length()].tolist()
 
 
-def _can_resume(model: Any) -> bool:
+def cache_argument(model: Any) -> str:
+    """transformers has renamed it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def reusable_tokens(held: list[int], tokens: list[int]) -> int:
+    """The last token always runs, because its logits choose the first of the reply."""
+    pairs = list(zip(held, tokens[:-1], strict=False))
+    return next((i for i, (old, new) in enumerate(pairs) if old != new), len(pairs))
+
+
+def runs_in_parts(model: Any) -> bool:
     """Whether running a text in two parts is known to give what running it whole does."""
     usual = import_transformers().GenerationMixin.prepare_inputs_for_generation
     return (
         type(model).prepare_inputs_for_generation is usual
-        and not any(getattr(model.generation_config, name, None) for name in _OTHER_PREFILLS)
         and _is_causal(model)
         and not any(map(_has_shifting_positions, model.modules()))
     )

@@ -11,6 +11,7 @@ import torch
 import fp4kit
 from fp4kit.quantization.calibration import gptq
 from fp4kit.quantization.calibration.layer import LayerCalibration
+from fp4kit.quantization.calibration.statistics import Statistics
 from fp4kit.quantization.evaluation import kl_divergence
 from support.architectures import tiny
 from support.models import (
@@ -77,6 +78,30 @@ def test_other_architectures_gain(model_type):
     else:
         dense = tiny_model(model_type, **({"ffn_dim": 96, "init_std": 0.1} if model_type == "opt" else {}))
     assert divergence(calibrated(dense), dense) < 0.85 * divergence(rounded(dense), dense)
+
+
+@pytest.mark.parametrize("explained", [0, 1])
+def test_the_refit_follows_what_the_inputs_explain_and_not_the_noise(explained):
+    weight, change, x = torch.randn(64, 128), torch.randn(64, 128) / 2, torch.randn(1024, 128)
+    statistics = Statistics(128, x.device)
+    for batch in x.split(255):
+        statistics.add(batch, batch @ change.T if explained else 30 * torch.randn(len(batch), 64))
+    plain = [fp4kit.quantize(weight, "nvfp4")]
+    [result] = gptq.calibrate_matrices([weight], plain, statistics, drift_is_of_inputs=False)
+    assert (result.dequantize() - weight - explained * change).norm() < 0.2 * weight.norm()
+
+
+def test_a_deep_model_gains_from_few_tokens_for_each_column():
+    """Each layer that writes to the residual would otherwise add a fit to the noise of those before it."""
+    sizes = {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 224, "initializer_range": 0.16}
+    dense = tiny_model(**sizes, vocab_size=2048)
+    rows = torch.randint(2048, (16 + 32, 32), generator=torch.Generator().manual_seed(2))
+    exact, *others = (
+        logits_of(each, rows[16:]).flatten(0, 1)
+        for each in (dense, calibrated(dense, inputs=[rows[:16]]), rounded(dense))
+    )
+    ours, plain = (kl_divergence(exact, each) for each in others)
+    assert ours < plain
 
 
 @pytest.mark.parametrize(

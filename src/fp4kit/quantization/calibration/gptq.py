@@ -64,6 +64,22 @@ def _round_with_feedback(columns: torch.Tensor, steps: torch.Tensor, factor: tor
     return values
 
 
+def _refit(drifts: torch.Tensor, statistics: Statistics, factor: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """The change `[K, N]` by which a matrix takes back as much of its outputs' drift as its inputs can explain.
+
+    Least squares also explains the sample's noise, which adds to the error on any other text, layer upon layer. So the
+    change is scaled to what pays there: its gain, less the gain of a fit to the halves' difference, which is all noise.
+    """
+
+    def fit(drift: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        change = torch.cholesky_solve(drift[order], factor)[order.argsort()]
+        return change, (change * drift).sum()
+
+    false_gain = fit(drifts[0] - drifts[1])[1]
+    change, gain = fit(drifts[0] + drifts[1])
+    return change.mul_(((gain - false_gain) / statistics.energy(change)).nan_to_num_(0).clamp_(0, 1))
+
+
 def calibrate_matrices(
     dense: Sequence[torch.Tensor], plain: list[FP4Tensor], statistics: Statistics, *, drift_is_of_inputs: bool
 ) -> list[FP4Tensor]:
@@ -75,10 +91,8 @@ def calibrate_matrices(
     if failure:
         raise NotCalibratedError("its Hessian is singular")
     weight = torch.cat([each.to(hessian) for each in dense])
-    if statistics.drift is not None:
-        # By least squares, the matrix takes back as much of the drift as its inputs can explain.
-        drift = statistics.drift @ weight.T if drift_is_of_inputs else statistics.drift
-        weight[:, order] += torch.cholesky_solve(drift[order], factor).T
+    if (drifts := statistics.drifts) is not None:
+        weight += _refit(drifts @ weight.T if drift_is_of_inputs else drifts, statistics, factor, order).T
     if not weight.isfinite().all():
         raise NotCalibratedError("its weights hold NaN or Inf")
 

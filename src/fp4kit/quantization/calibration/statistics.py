@@ -42,7 +42,8 @@ class Statistics:
     def __init__(self, k: int, device: torch.device) -> None:
         self._tokens = 0
         self._hessian = torch.zeros((k, k), device=device, dtype=torch.float32)
-        self.drift: torch.Tensor | None = None
+        # One sum for each half of the tokens. What the two disagree on is the sample's noise.
+        self.drifts: torch.Tensor | None = None
         self.amax = self._hessian.new_zeros(())
 
     def add(self, x: torch.Tensor, drift: torch.Tensor | None, factors: torch.Tensor | None = None) -> None:
@@ -57,14 +58,25 @@ class Statistics:
         with _bfloat16_products() if x.is_cpu else contextlib.nullcontext():
             self._hessian.addmm_(x.T, x)
             if drift is not None:
-                self.drift = x.new_zeros((x.shape[1], drift.shape[1])) if self.drift is None else self.drift
-                self.drift.addmm_(x.T, drift.to(x))
+                self._add_drift(x, drift.to(x))
+
+    def _add_drift(self, x: torch.Tensor, drift: torch.Tensor) -> None:
+        """A half is consecutive tokens, since neighbours in a text are too alike to check each other."""
+        if self.drifts is None:
+            self.drifts = x.new_zeros((2, x.shape[1], drift.shape[1]))
+        middle = (len(x) + self._tokens % 2) // 2  # The halves take turns to get an odd token.
+        self.drifts[0].addmm_(x[:middle].T, drift[:middle])
+        self.drifts[1].addmm_(x[middle:].T, drift[middle:])
+
+    def energy(self, change: torch.Tensor) -> torch.Tensor:
+        """The sum over the tokens of the squares of `x @ change`."""
+        return (change * (self._hessian @ change)).sum()
 
     def shrunk_hessian(self) -> torch.Tensor:
         """Other text has other correlations, so the sample's are discounted, and the more so the fewer its tokens."""
         if self._tokens < _FEWEST_TOKENS:
             raise NotCalibratedError(f"fewer than {_FEWEST_TOKENS} tokens reached it")
-        if not all(each.isfinite().all() for each in (self._hessian, self.drift) if each is not None):
+        if not all(each.isfinite().all() for each in (self._hessian, self.drifts) if each is not None):
             raise NotCalibratedError("its activations hold NaN or Inf")
         hessian = self._hessian.clone()
         diagonal = hessian.diagonal()

@@ -74,8 +74,8 @@ SHARING = {
 @pytest.mark.parametrize(("model_type", "format"), [("llama", "nvfp4"), ("mixtral", "mxfp4"), ("gemma4_text", "nvfp4")])
 def test_it_writes_what_the_function_gives_and_reports_the_true_divergence(model_type, format, device, run):
     dense = write(tiny_model(model_type, **(SHARING if model_type == "gemma4_text" else {}))).to(device)
-    status, out, _ = run(f"dense out --format {format} --calibration-text text.txt {FEW} --json", device)
-    assert status == 0
+    status, out, err = run(f"dense out --format {format} --calibration-text text.txt {FEW} --json", device)
+    assert status == 0 and "worse" not in err
     text, ours = text_of("text.txt"), fp4kit.load("out", device=device)
     plain = fp4kit.quantize_model(fp4kit.load("dense", device=device), format)
     exact = logits_of(dense, text.held_out).flatten(0, 1)
@@ -90,6 +90,18 @@ def test_it_writes_what_the_function_gives_and_reports_the_true_divergence(model
     assert divergences[0] < divergences[1]
     if device == CPU:  # On a GPU the command computes the rotary embedding elsewhere, which moves a few codes.
         assert_same_logits(ours, fp4kit.quantize_model(dense, format, calibration=[text.rows]))
+
+
+@pytest.mark.parametrize("option", ["", "--json"])
+def test_a_result_that_is_worse_than_plain_rounding_gets_a_warning(option, run, monkeypatch):
+    def negated(dense, plain, statistics, drift_is_of_inputs):
+        pairs = zip(dense, plain, strict=True)
+        return [fp4kit.quantize(-weight, "nvfp4", tensor_scale=like.tensor_scale) for weight, like in pairs]
+
+    monkeypatch.setattr(layer_module, "calibrate_matrices", negated)
+    status, _, err = run(f"dense out --calibration-text text.txt {FEW} {option}")
+    assert status == 0
+    assert "warning: calibration made this model worse than plain rounding" in err and "--calibration-tokens" in err
 
 
 def test_the_seed_decides_the_bytes(run, device):

@@ -18,7 +18,7 @@ from fp4kit.cli import calibration_text as calibration
 from fp4kit.cli.bench.options import FormatChoice
 from fp4kit.cli.layer_kinds import AllOption, kinds, shown_kind
 from fp4kit.cli.model_options import DeviceOption, ModelArgument, parse_device, reporting_problems, running
-from fp4kit.cli.output import JsonOption, print_json, print_rows, progress_bar, shown_bytes, shown_shape
+from fp4kit.cli.output import JsonOption, note, print_json, print_rows, progress_bar, shown_bytes, shown_shape
 from fp4kit.formats.spec import NVFP4, Format
 from fp4kit.integrations.transformers.convert import CalibrationText, LayerReport, Report, convert, open_source, sqnr_db
 from fp4kit.quantization.calibration.results import describe_fallbacks
@@ -85,6 +85,7 @@ def quantize(
     if json:
         document = {"folder": str(out), "format": spec.name, "recipe": recipe} | _as_json(report)
         print_json(document | ({"calibration": _calibration_as_json(report, text)} if text else {}))
+        _warn_if_worse(report, out)
         return
     _print_layers(report.layers, every_layer)
     method = f"calibrated on {text.rows.numel()} tokens" if text else f"recipe {recipe}"
@@ -96,6 +97,15 @@ def quantize(
     print(f"Wrote {out}: {shown_bytes(report.packed_bytes)}, from {shown_bytes(report.dense_bytes)}")
     if text:
         _print_calibration(report, text, recipe)
+    _warn_if_worse(report, out)
+
+
+def _warn_if_worse(report: Report, out: Path) -> None:
+    if report.divergences and report.divergences[0] > report.divergences[1]:
+        note(
+            f"warning: calibration made this model worse than plain rounding, on the held-out text. Replace {out} "
+            "(--force): quantize without calibration, or with more --calibration-tokens of varied --calibration-text."
+        )
 
 
 def _print_calibration(report: Report, text: CalibrationText, recipe: str) -> None:

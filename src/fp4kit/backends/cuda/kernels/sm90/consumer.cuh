@@ -188,7 +188,7 @@ struct MainLoop {
     consumer.multiply<2>(acc, consumer.turns(work), [&](u32(&fragments)[2][4], const WeightKTile& rows, int chunk) {
       UNROLL
       for (int half = 0; half < 2; half++) {
-        const Multipliers multipliers = decoders[half].multipliers(rows[half].scales_of(chunk));
+        const Multipliers multipliers = multipliers_of(decoders[half], rows[half], chunk);
         UNROLL
         for (int j = 0; j < 4; j++) {
           fragments[j / 2][j % 2 * 2 + half] =
@@ -196,5 +196,19 @@ struct MainLoop {
         }
       }
     });
+  }
+
+ private:
+  // In plain order a lane's word lies in one of its chunk's two blocks, so the lane converts only that block's scale.
+  DEVICE static Multipliers multipliers_of(const Decode& decoder, const RowKTile& row, int chunk) {
+    if constexpr (Weight::kRepacked || Weight::Format::kChunkBlocks == 1) {
+      return decoder.multipliers(row.scales_of(chunk));
+    } else {
+      const u32 selector = lane_in_quad() < 2 ? 0x6420 : 0x7531;
+      const u32 own_scales = permute(row.scales[0], row.scales[kTileScales / 4 - 1], selector);
+      const Multipliers of_two_chunks = decoder.multipliers(own_scales >> chunk / 2 * 16);
+      const u32 own = chunk % 2 ? of_two_chunks.second_block : of_two_chunks.first_block;
+      return {own, own};
+    }
   }
 };

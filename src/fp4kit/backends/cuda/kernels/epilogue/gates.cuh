@@ -4,19 +4,6 @@
 #pragma once
 #include "common/floats.cuh"
 
-// The template's parameters are the bits of floats, and kLimit is infinite if there is no limit.
-template <u32 kAlpha, u32 kLimit, u32 kUpOffset>
-struct SwiGlu {
-  DEVICE static float apply(float gate, float up) {
-    if constexpr (kLimit != kInfinityBits) {
-      const float limit = __uint_as_float(kLimit);
-      gate = min_or_nan(gate, limit);
-      up = max_or_nan(min_or_nan(up, limit), -limit);
-    }
-    return (up + __uint_as_float(kUpOffset)) * __fdividef(gate, 1.0f + __expf(-__uint_as_float(kAlpha) * gate));
-  }
-};
-
 // These two are one instruction each, as they flush subnormals to zero.
 DEVICE float fast_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
@@ -29,6 +16,20 @@ DEVICE float fast_reciprocal(float value) {
 }
 
 constexpr float kLog2OfE = 1.44269504f;
+
+// The template's parameters are the bits of floats, and kLimit is infinite if there is no limit.
+template <u32 kAlpha, u32 kLimit, u32 kUpOffset>
+struct SwiGlu {
+  DEVICE static float apply(float gate, float up) {
+    if constexpr (kLimit != kInfinityBits) {
+      const float limit = __uint_as_float(kLimit);
+      gate = min_or_nan(gate, limit);
+      up = max_or_nan(min_or_nan(up, limit), -limit);
+    }
+    const float exponent = gate * (-kLog2OfE * __uint_as_float(kAlpha));
+    return (up + __uint_as_float(kUpOffset)) * (gate * fast_reciprocal(1.0f + fast_exp2(exponent)));
+  }
+};
 
 // (1 + tanh(z)) / 2 is sigmoid(2z), which does not cancel for a negative gate as the tanh instruction would.
 struct GeGluTanh {

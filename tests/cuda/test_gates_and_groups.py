@@ -15,6 +15,7 @@ from fp4kit.backends.cuda.jit.params import Pointer, members
 from fp4kit.backends.cuda.operands import FP8, MOST_GROUPS
 from fp4kit.backends.cuda.plan.chip import H100, chip_of
 from fp4kit.backends.cuda.plan.planner import candidates
+from fp4kit.backends.cuda.sm90_gemm import Sm90Plan
 from fp4kit.backends.gates import Gate
 from fp4kit.backends.interface import JoinsGroups
 from fp4kit.backends.operands import describe_linear
@@ -26,7 +27,7 @@ from support.contract import assert_contract, assert_same_bits
 from support.experts import GELU, GPT_OSS, RELU2, SILU
 from support.makers import random_fp4
 from support.plan_runs import GPU, with_few_sms
-from support.plans import OTHER_CHIPS, covering, for_each_plan
+from support.plans import OTHER_CHIPS, all_candidates, covering, for_each_plan
 from support.truth import true_gate, true_linear
 from support.views import assert_surroundings_intact, awkward, with_nan_padding
 
@@ -74,12 +75,42 @@ def _hopper():
     return chip_of(GPU)
 
 
-GATED_PLANS = covering([(case, plan) for case in GATED for plan in candidates(case.problem(), H100)], _gated_traits)
+GATED_PLANS = covering(all_candidates(GATED), _gated_traits)
+
+
+# With 16-bit results in aligned rows, a wide tile's results pass through its last stage.
+STAGED = (
+    Gated(Case(270, 448, 384, "nvfp4", "plain/nvidia", x="nvfp4"), SILU, separate_up=True),
+    Gated(Case(391, 336, 160, "mxfp4", "tiled_tight", batch=2, bias=torch.float32, scaled=True), GPT_OSS),
+    Gated(Case(270, 160, 128, "nvfp4", activations="nvfp4"), GELU),
+)
+
+
+def _staged_traits(case, plan):
+    return case, ("n", plan.tile_n), ("cluster", plan.multicast, plan.ctas_per_sm), ("last pass", plan.tile_m % 32)
+
+
+def _stores_through_stage(case, plan):
+    return isinstance(plan, Sm90Plan) and plan.stores_through_stage(case.problem())
+
+
+STAGED_PLANS = covering([pair for pair in all_candidates(STAGED) if _stores_through_stage(*pair)], _staged_traits)
 
 
 @pytest.mark.gpu
 @for_each_plan(GATED_PLANS)
 def test_a_gated_plan(case, plan):
+    _check_gated_plan(case, plan)
+
+
+@pytest.mark.gpu
+@for_each_plan(STAGED_PLANS)
+def test_results_that_pass_through_a_stage(case, plan):
+    assert plan.stores_through_stage(_check_gated_plan(case, plan))
+
+
+def _check_gated_plan(case, plan):
+    """Returns the problem that ran."""
     chip, plain = _hopper(), case.plain
     x, weight, bias, scale = plain.operands()
     truth = true_gate(true_linear(x, weight, bias, activations=plain.activations, input_scale=scale), case.gate)
@@ -96,6 +127,7 @@ def test_a_gated_plan(case, plan):
         assert_surroundings_intact(out)
     assert_contract(outs[0].cpu(), truth, plain.activations)
     assert_same_bits(*outs)
+    return problem
 
 
 @dataclass(frozen=True)

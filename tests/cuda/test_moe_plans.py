@@ -8,7 +8,8 @@ from torch import float16, float32
 
 from fp4kit.backends.cuda.moe import MoELaunches
 from fp4kit.backends.cuda.plan.chip import H100, chip_of
-from fp4kit.backends.cuda.plan.moe_planner import choose_moe_plan, expected_tiles, families, moe_cost
+from fp4kit.backends.cuda.plan.moe_planner import MoEPlan, choose_moe_plan, expected_tiles, families, moe_cost
+from fp4kit.backends.cuda.sm90_gemm import Sm90Plan
 from support.contract import assert_same_bits
 from support.experts import GELU, GELU_ERF, RELU2, SILU, Layer, checked_moe
 from support.moe_plans import (
@@ -61,6 +62,43 @@ def test_plan(case, plan):
     chip, call = chip_of(GPU), case.call()
     if not chip.has_wgmma:
         pytest.skip("these plans are Hopper's")
+    assert_same_bits(checked_moe_plan(call, plan, with_few_sms(chip)), checked_moe_plan(call, plan, chip))
+
+
+def _with_several_widths(case):
+    """Plans that run both GEMMs alike, in more than one width."""
+    problem = case.problem()
+    for family in families(problem, H100):
+        for _, gemm, indexes_x in family.gate_up:
+            plan = MoEPlan(gemm, gemm, True, indexes_x)
+            if isinstance(gemm, Sm90Plan) and len(gemm.widths(MoELaunches(problem, plan).gemms[0].grouping)) > 1:
+                yield case, plan
+
+
+def _width_traits(case, plan):
+    gemm = plan.gate_up
+    yield case, gemm.tile_m >= 128
+    yield from (("n", gemm.tile_n, gemm.batch_chunks), ("x", gemm.multicast, plan.indexes_x))
+
+
+WIDE = (
+    MoECase(1600, replace(RAGGED, experts=14, top_k=1)),
+    MoECase(1600, replace(RAGGED, experts=14, top_k=1, format="nvfp4", layout="tiled", gate=SILU, dtype=float16)),
+)
+WIDE_PLANS = covering([pair for case in WIDE for pair in _with_several_widths(case)], _width_traits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("case", "plan"), WIDE_PLANS, ids=[f"{case}-{moe_plan_name(plan)}" for case, plan in WIDE_PLANS]
+)
+def test_every_width_with_its_most_and_fewest_tokens(case, plan):
+    chip, widths = chip_of(GPU), plan.gate_up.widths(MoELaunches(case.problem(), plan).gemms[0].grouping)
+    if not chip.has_wgmma:
+        pytest.skip("these plans are Hopper's")
+    counts = torch.tensor([*widths, *(width - 7 for width in widths), 1, 2 * widths[0] + 1])
+    ids = torch.arange(len(counts)).repeat_interleave(counts)
+    call = case._replace(tokens=len(ids)).call() | {"expert_ids": ids[torch.randperm(len(ids)), None]}
     assert_same_bits(checked_moe_plan(call, plan, with_few_sms(chip)), checked_moe_plan(call, plan, chip))
 
 

@@ -32,6 +32,7 @@ from fp4kit.backends.cuda.operands import (
     CHUNK_SIZE,
     FLOAT_TYPES,
     FP8,
+    MMA_ROWS,
     MMA_TOKENS,
     TILE_K,
     WGMMA_ROWS,
@@ -46,6 +47,7 @@ from fp4kit.backends.cuda.operands import (
 from fp4kit.backends.cuda.plan import costs
 from fp4kit.backends.cuda.plan.chip import MOST_REGISTERS, REGISTERS_PER_SM, WARPGROUP_SIZE, Chip
 from fp4kit.backends.cuda.plan.fitted import Sm90Gemm as Fitted
+from fp4kit.backends.gates import GeGLU, SwiGLU
 from fp4kit.backends.interface import Dense, LinearProblem, Packed
 from fp4kit.formats.layouts import TILED_TIGHT_SCALES, ceil_div
 from fp4kit.formats.spec import MXFP4
@@ -58,7 +60,12 @@ _MOST_STAGES = 12
 _LEAST_MULTICAST_TILE_M = 128  # Below this, keeping two CTAs in lockstep costs more than multicast saves.
 _MOST_REPACKED_TILE_N = 128  # The producer has no registers to repack more rows.
 _MOST_COPIED_TILE_N = 192  # With more rows to copy, the kernel spills.
-_SCATTERED_LATENCY = 1.5  # A stage of copied rows waits for the slowest of them. This is an estimate, and not fitted.
+# These three are read off timings of the GEMM tasks, and are not fitted.
+_SCATTERED_LATENCY = 1.5  # With multicast, a stage of copied rows waits for the slowest of them in both CTAs.
+_GATED_STORES, _STAGED_STORES = 1.35, 0.65  # These are relative to storing plain results.
+_LEAST_STAGED_TILE_M = 128
+_LEAST_VARIED_TILE_M = 96  # Narrower tiles wait for decoding, and not for the tensor cores.
+_MOST_WIDTHS = 6  # Each adds a third of a second of compiling.
 _WIDE_FP8_TILE_M = 192  # From here on, the two sets of accumulators take nearly all of a consumer's registers.
 _LEAST_SPARE_FP8_REGISTERS = 48
 _WGMMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
@@ -83,6 +90,8 @@ class Sm90Config(Config):
     multicast: int
     whole_tiles: bool
     copies_rows: bool
+    stores_through_stage: bool
+    least_width: int
     batch_chunks: int
     promoted_in_shared: int
     ctas_per_sm: int
@@ -188,6 +197,20 @@ class Sm90Plan:
         """Whether the producer is that of kernels/sm90/producer_copies.cuh."""
         return not self.repacks and not is_repacked(problem.weight)
 
+    def stores_through_stage(self, problem: LinearProblem) -> bool:
+        """Whether gated results leave as vectors, as kernels/sm90/results.cuh describes."""
+        if not isinstance(problem.gate, (SwiGLU, GeGLU)) or self.k_parts > 1 or self.arithmetic == FP8:
+            return False
+        are_vectors = problem.out.dtype.itemsize == 2 and has_vectors(problem.out) and problem.n % MMA_ROWS == 0
+        return are_vectors and self.tile_m >= _LEAST_STAGED_TILE_M
+
+    def widths(self, grouping: Grouping) -> range:
+        """The kernel has a main loop for each of these numbers of tokens, since experts seldom fill their tiles."""
+        overlaps = self.consumers > 2 or (self.consumers == 2 and self.batch_chunks > 1)  # Those loops need that.
+        is_plain = self.k_parts == 1 and self.arithmetic != FP8 and not self.repacks
+        varies = grouping.sources and is_plain and overlaps and self.tile_m >= _LEAST_VARIED_TILE_M
+        return range(self.tile_m, 0, -MMA_TOKENS)[: _MOST_WIDTHS if varies else 1]
+
     def for_experts(self, problem: LinearProblem, alternates: bool) -> Sm90Plan | None:
         """This plan, unless its producer would spill, with misaligned bytes to assemble and twice the pointers."""
         return None if alternates and self.warpgroups_n > 1 and not problem.weight.aligned else self
@@ -211,7 +234,9 @@ class Sm90Plan:
             Fitted.decode_k_tile * decoding + Fitted.tensor_interference * tensor,
         )
 
-        fill_latency = Fitted.fill_latency * (_SCATTERED_LATENCY if self.copies_rows(problem) else 1)
+        fill_latency = Fitted.fill_latency * (
+            _SCATTERED_LATENCY if self.copies_rows(problem) and self.multicast > 1 else 1
+        )
 
         def wave(ctas_in_wave: float) -> float:
             main_loop = costs.slowest(
@@ -226,7 +251,7 @@ class Sm90Plan:
             )
             if self.ctas_per_sm > resident and self.split_k == 1:
                 main_loop *= 1 + Fitted.crowding
-            return main_loop + self._cost_around_main_loop(turns, resident)
+            return main_loop + self._cost_around_main_loop(problem, turns, resident)
 
         time = Fitted.fixed + (Fitted.multicast if self.multicast > 1 else 0)
         if self.split_k > 1 and self.ctas_per_sm == resident and tma_can_read_x(problem):
@@ -242,8 +267,9 @@ class Sm90Plan:
         all_waves = (waves - 1) * wave(full_wave) + wave(last_wave)
         return time + restarts + all_waves * (1 - Fitted.power_saving * (self.multicast - 1))
 
-    def _cost_around_main_loop(self, turns: int, resident: int) -> float:
-        time = Fitted.tile + Fitted.store_token * self.tile_m * self.warpgroups_n / self.split_k
+    def _cost_around_main_loop(self, problem: LinearProblem, turns: int, resident: int) -> float:
+        stores = _STAGED_STORES if self.stores_through_stage(problem) else _GATED_STORES if problem.gate else 1
+        time = Fitted.tile + stores * Fitted.store_token * self.tile_m * self.warpgroups_n / self.split_k
         if self.split_k > 1:
             time += Fitted.exchange + Fitted.exchange_token * self.tile_m * self.consumers * resident
             time += Fitted.crowded_exchange * self.split_k * resident
@@ -256,6 +282,7 @@ class Sm90Plan:
     def launch(self, problem: LinearProblem, chip: Chip, grouping: Grouping = DENSE) -> Launch:
         convert, cluster_rows = self.convert_x(problem, grouping), self.tile_n * self.multicast
         weight_type, weight = weight_operand(problem, grouping)
+        widths = self.widths(grouping)
         config = Sm90Config(
             weight=weight_type,
             operand=FLOAT_TYPES[self.arithmetic.dtype],
@@ -271,6 +298,8 @@ class Sm90Plan:
             multicast=self.multicast,
             whole_tiles=problem.n % cluster_rows == 0,
             copies_rows=self.copies_rows(problem),
+            stores_through_stage=self.stores_through_stage(problem),
+            least_width=widths[-1],
             batch_chunks=self.batch_chunks,
             promoted_in_shared=self.promoted_in_shared,
             ctas_per_sm=self.ctas_per_sm,
@@ -278,7 +307,7 @@ class Sm90Plan:
             producer_registers=self.producer_registers,
             consumer_registers=self.consumer_registers,
             shared_bytes=self.shared_bytes,
-            wgmma=_wgmma(self.arithmetic.dtype, self.tile_m),
+            wgmma=CppFunction("\n".join(_wgmma(self.arithmetic.dtype, width) for width in widths)),
         )
         works = grouping.tiles_along_m(problem, self.tile_m) * ceil_div(problem.n, cluster_rows) * self.split_k
         slots = chip.sms * self.ctas_per_sm // self.multicast
@@ -318,14 +347,14 @@ def _granted(registers: int) -> int:
     return min(registers // 8 * 8, MOST_REGISTERS)
 
 
-def _wgmma(dtype: torch.dtype, tile_m: int) -> CppFunction:
+def _wgmma(dtype: torch.dtype, width: int) -> str:
     """Inline assembly takes no list of operands of variable length, so the instruction is written out here."""
-    count = tile_m // 2
+    count = width // 2
     accumulators, weights = (", ".join(f"%{i}" for i in numbers) for numbers in (range(count), range(count, count + 4)))
-    shape, name = f"m64n{tile_m}k{_WGMMA_BYTES // dtype.itemsize}", _WGMMA_TYPES[dtype]
+    shape, name = f"m64n{width}k{_WGMMA_BYTES // dtype.itemsize}", _WGMMA_TYPES[dtype]
     modifiers = "1, 1" if dtype.itemsize == 1 else "1, 1, 0"  # Negate neither side, and do not transpose.
     outputs = ", ".join(f'"+f"(acc[{i}])' for i in range(count))
-    return CppFunction(f"""\
+    return f"""\
 DEVICE static void wgmma(float (&acc)[{count}], const u32 (&weights)[4], u64 lines, bool accumulate) {{
   asm volatile(
       "{{ .reg .pred accumulate; setp.ne.u32 accumulate, %{count + 5}, 0; "
@@ -333,7 +362,7 @@ DEVICE static void wgmma(float (&acc)[{count}], const u32 (&weights)[4], u64 lin
       "{{{accumulators}}}, {{{weights}}}, %{count + 4}, accumulate, {modifiers}; }}"
       : {outputs}
       : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(lines), "r"(u32(accumulate)));
-}}""")
+}}"""
 
 
 def tma_can_read_x(problem: LinearProblem) -> bool:

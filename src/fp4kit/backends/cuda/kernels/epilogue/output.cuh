@@ -100,8 +100,18 @@ struct GatedOutput {
   }
 
   DEVICE static void store_pair(const OutputArgs&, Storage* destination, int, ResultPair pair, bool present) {
+    Output<Type, false>::store(destination, result(pair), present);
+  }
+
+  // This is for 16-bit types only.
+  DEVICE static u16 bits(ResultPair pair) {
+    return Type::pack(result(pair), 0.0f);
+  }
+
+ private:
+  DEVICE static float result(ResultPair pair) {
     const float2 values = pair.in_order();
-    Output<Type, false>::store(destination, Gate::apply(values.x, values.y), present);
+    return Gate::apply(values.x, values.y);
   }
 };
 

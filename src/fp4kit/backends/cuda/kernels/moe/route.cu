@@ -1,4 +1,4 @@
-// Sorts the slots of a mixture of experts by expert, and cuts each expert's run into tiles of tile_m tokens.
+// Sorts the slots of a mixture of experts by expert, and cuts each expert's run into tiles of at most tile_m tokens.
 //
 // Tiling: one CTA does a counting sort, in which each warp takes a range of the slots.
 //
@@ -109,16 +109,20 @@ DEVICE Counts place_experts(const Params& params, int* counts) {
         tokens += counts[warp * experts + expert];
       }
     }
-    const Counts first = scan({tokens, ceil_div(tokens, tile_m)}, total);
+    const int tiles = ceil_div(tokens, tile_m);
+    const Counts first = scan({tokens, tiles}, total);
     if (expert < experts) {
       UNROLL
       for (int warp = 0; warp < kWarps; warp++) {
         counts[warp * experts + expert] = first.positions + of_warps[warp];
       }
     }
+    // An expert's tiles share its tokens evenly, in whole fragments, since a nearly empty one still decodes the weight.
     ROLLED
-    for (int tile = 0, done = 0; done < tokens; tile++, done += tile_m) {
-      params.routing.tiles[first.tiles + tile] = {expert, first.positions + done, min(tokens - done, tile_m)};
+    for (int tile = 0, done = 0; tile < tiles; tile++) {
+      const int share = min(ceil_div(tokens - done, (tiles - tile) * kMmaTokens) * kMmaTokens, tokens - done);
+      params.routing.tiles[first.tiles + tile] = {expert, first.positions + done, share};
+      done += share;
     }
   }
   return total;

@@ -50,6 +50,11 @@ DEVICE void store_words(void* destination, const u32* words) {
   }
 }
 
+DEVICE void store_vector(void* destination, uint4 vector, bool present) {
+  asm volatile(IF_PRESENT("st.global.v4.b32 [%1], {%2, %3, %4, %5};")::"r"(u32(present)), "l"(destination),
+               "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w));
+}
+
 // Stores kWords words of each lane of a warp, where neighbouring lanes' words are neighbours in memory. They pass
 // through shared memory, so that each instruction writes whole lines and not a half sector for each lane.
 template <int kWords>

@@ -20,8 +20,13 @@ DEVICE u64 advance_lines(u64 descriptor, int bytes) {
   return descriptor + bytes / 16;
 }
 
-// This must come between a copy_async and a wgmma that reads its bytes. TMA's copies need no fence.
-DEVICE void show_copies_to_wgmma() {
+// Each warpgroup has the barrier of its number.
+DEVICE void sync_warpgroup() {
+  asm volatile("barrier.sync %0, %1;" ::"r"(threadIdx.x / kWarpgroupSize), "n"(kWarpgroupSize) : "memory");
+}
+
+// This must come between a copy_async or a plain store, and a wgmma or a bulk copy that then uses the same bytes.
+DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

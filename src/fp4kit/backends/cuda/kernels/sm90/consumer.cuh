@@ -112,8 +112,12 @@ struct Consumer {
   //
   // While one batch of instructions runs, the next is decoded into other registers. That takes at least two batches to
   // a K tile: with one, the loop would decode into the registers that the running batch still reads.
-  template <int kChunkWgmmas, typename Decode>
-  DEVICE void multiply(Accumulators& acc, int turns, Decode decode) {
+  //
+  // ptxas reserves the registers of a batch that runs on into the next turn throughout the kernel, and has too few for
+  // a loop of each width. Those loops drain after every turn, while another warpgroup keeps the tensor cores busy.
+  template <int kChunkWgmmas, int kCount, typename Decode>
+  DEVICE void multiply(float (&acc)[kCount], int turns, Decode decode) {
+    constexpr bool kDrains = kLeastWidth < kTileM;
     constexpr int kBatchChunks = Config::kBatchChunks;
     static_assert(2 * kBatchChunks <= kTileChunks);
     __builtin_assume(turns > 0);
@@ -127,7 +131,7 @@ struct Consumer {
       UNROLL
       for (int first_chunk = 0; first_chunk < kTileChunks; first_chunk += kBatchChunks) {
         wgmma_wait<1>();
-        if (first_chunk == kBatchChunks) {
+        if (!kDrains && first_chunk == kBatchChunks) {
           release(previous_stage, turn > 0);
         }
         u32 fragments[kBatchChunks][kChunkWgmmas][4];
@@ -143,15 +147,26 @@ struct Consumer {
         }
         wgmma_commit();
       }
+      if constexpr (kDrains) {
+        wgmma_wait<0>();
+        release(stage, turn + 1 < turns);
+      }
       previous_stage = stage;
     }
     wgmma_wait<0>();
     pin(acc);
-    release(previous_stage);
+    if constexpr (!kStoresThroughStage) {
+      release(previous_stage);
+    }
+  }
+
+  DEVICE int last_stage() const {
+    return (cursor.stage + kStages - kCtaSplitK) % kStages;
   }
 
  private:
-  DEVICE static void issue(Accumulators& acc, const u32 (&fragment)[4], u64 lines, int instruction,
+  template <int kCount>
+  DEVICE static void issue(float (&acc)[kCount], const u32 (&fragment)[4], u64 lines, int instruction,
                            bool after_first_k_tile) {
     const int byte = instruction * kWgmmaBytes;
     UNROLL
@@ -184,7 +199,8 @@ struct MainLoop {
     look_up_decoders(decoders, consumer, params, work);
   }
 
-  DEVICE void run(Consumer& consumer, Accumulators& acc, const Params&, const Work& work) {
+  template <int kCount>
+  DEVICE void run(Consumer& consumer, float (&acc)[kCount], const Params&, const Work& work) {
     consumer.multiply<2>(acc, consumer.turns(work), [&](u32(&fragments)[2][4], const WeightKTile& rows, int chunk) {
       UNROLL
       for (int half = 0; half < 2; half++) {

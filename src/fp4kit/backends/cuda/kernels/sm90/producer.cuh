@@ -30,6 +30,14 @@ DEVICE void copy_x(Shared& shared, Cursor& cursor, const TensorMap& map, const P
   });
 }
 
+// A CTA must outlive the other one's last arrivals at its barriers, which the cluster's relaxed barrier does not order.
+DEVICE void await_last_releases(Shared& shared, Cursor& cursor) {
+  ROLLED
+  for (int i = 0; i < kStages; i++, cursor.advance()) {
+    shared.drained[cursor.stage].wait(cursor.parity ^ 1);
+  }
+}
+
 // Copies the codes or the scales of a prepared weight.
 DEVICE void copy_weights(Shared& shared, Cursor& cursor, const Params& params, const Work& work, bool of_codes) {
   constexpr int kWarpgroupPieces = kWgmmaRows / Order::kPieceRows;
@@ -73,6 +81,9 @@ DEVICE void produce(Shared& shared, const TensorMap& x_map, const Params& params
         copy_x(shared, cursor, x_map, params, work);
       }
     });
+    if constexpr (kMulticast > 1) {
+      await_last_releases(shared, cursor);
+    }
   } else if constexpr (Weight::kRepacked) {
     if (warp < kFillers) {
       for_each_work(params, first, [&](const Work& work) { copy_weights(shared, cursor, params, work, warp == 1); });

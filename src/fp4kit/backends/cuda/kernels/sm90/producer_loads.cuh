@@ -63,7 +63,7 @@ DEVICE void publish_indexed_x(Shared& shared, Cursor& cursor, const Work& work) 
   ROLLED
   for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile; k_tile++, cursor.advance()) {
     shared.x_copied[cursor.stage].wait(cursor.parity);
-    show_copies_to_wgmma();
+    fence_async_proxy();
     __syncwarp();
     if (lane_index() == 0) {
       shared.filled[cursor.stage].arrive();

@@ -15,57 +15,12 @@
 // either splits K further, to fill the chip, or multicasts its activations, to spare L2.
 #include "sm90/fp8_main_loop.cuh"
 #include "sm90/producer.cuh"
+#include "sm90/results.cuh"
 
 using Loop = MainLoop<Operand>;
 
 constexpr bool kClustered = kSplitK * kMulticast > 1;
 constexpr bool kHasSpareRegisters = !kSame<Operand, E4m3> || kThreadAccumulators <= 64;
-
-DEVICE void store_results(Accumulators& acc, const RowPair<Out>& rows, const Work& work, int own_rank) {
-  const OutputArgs& output = rows.args;
-  if (output.token_scale.data) {
-    // The warp loads each factor once. A load for each of a lane's tokens would run out of registers.
-    float factors[ceil_div(kTileM, kWarpSize)];
-    UNROLL
-    for (int token = 0; token < kTileM; token += kWarpSize) {
-      factors[token / kWarpSize] = token_factor(output, work.batch, work.first_token + token + lane_index());
-    }
-    UNROLL
-    for (int index = 0; index < kThreadTokens; index++) {
-      constexpr int kIndicesPerLoad = kWarpSize / kMmaTokens * 2;
-      const float factor = __shfl_sync(kAllLanes, factors[index / kIndicesPerLoad], Consumer::token(index) % kWarpSize);
-      acc[Consumer::acc_index(index, 0)] *= factor;
-      acc[Consumer::acc_index(index, 1)] *= factor;
-    }
-  }
-  Out::Storage* destination =
-      output.out.at<Out::Storage>(work.x_batch, work.first_token + Consumer::token(0), Out::column(rows.row));
-  int present = rows.exists() ? Consumer::tokens_among(work.tokens) : 0;
-  UNROLL
-  for (int rank = 0; rank < kRanks; rank++) {
-    if (kRanks == 1 || rank == own_rank) {
-      Out::Storage* to = destination + rank * Reduction::kShare * kMmaTokens * output.out.row_stride;
-      UNROLL
-      for (int index = 0; index < kThreadTokens; index++) {
-        if (Reduction::owner(index / 2) == rank) {
-          const float2 pair = make_float2(acc[Consumer::acc_index(index, 0)], acc[Consumer::acc_index(index, 1)]);
-          rows.store(to, rows.results(pair), index < present);
-          to += (Consumer::token(index + 1) - Consumer::token(index)) * output.out.row_stride;
-        }
-      }
-    }
-  }
-}
-
-// A listed group's results go to a tensor of its own.
-template <typename Kind = Scheduler>
-DEVICE void store_results_of_group(Accumulators& acc, const RowPair<Out>& rows, const typename Kind::Args& groups,
-                                   Work work, int own_rank) {
-  OutputArgs output = rows.args;
-  output.out.data = groups.parts[work.batch].out;
-  work.first_token = Kind::first_token_in_group(groups, work);
-  store_results(acc, {output, rows.row, rows.reversed, rows.first, rows.second}, work, own_rank);
-}
 
 // Of the CTAs that share some rows of the weight, the one with the first tokens prefetches them.
 template <typename Kind = Scheduler>
@@ -103,6 +58,43 @@ DEVICE void await_all_consumers() {
   }
 }
 
+// Computes the current work in the narrowest wgmmas that hold its tokens. Returns false if it was the CTA's last.
+template <int kWidth = kTileM>
+DEVICE bool compute_tile(Consumer& consumer, Loop& loop, Works& works, const Params& params) {
+  const Work work = works.current;
+  if constexpr (kWidth > kLeastWidth) {
+    if (work.tokens <= kWidth - kMmaTokens) {
+      return compute_tile<kWidth - kMmaTokens>(consumer, loop, works, params);
+    }
+  }
+  PendingRowPair<Out, Weight, Order, Loop::Decode> rows;
+  if constexpr (kHasSpareRegisters) {
+    rows.load(params.output, params.weight, work.batch, consumer.row(work, 0));  // The main loop hides the latency.
+  }
+  float acc[kWidth / 2];
+  clear(acc);
+  loop.run(consumer, acc, params, work);
+  if constexpr (!kHasSpareRegisters) {
+    rows.load(params.output, params.weight, work.batch, consumer.row(work, 0));
+  }
+  if constexpr (kRanks > 1) {
+    await_all_consumers();
+    consumer.shared.reduction().exchange(acc, consumer.shared.received, consumer.rank(work),
+                                         (threadIdx.x - kWarpgroupSize) % kSliceThreads);
+  }
+  // After the stores, these loads would queue behind them.
+  const bool more = works.advance(params);
+  if (more) {
+    loop.prepare(consumer, params, works.current);
+  }
+  if constexpr (Scheduler::kListed) {
+    store_results_of_group(acc, rows.resolve(params.output), params.routing, work, consumer);
+  } else {
+    store_results(acc, rows.resolve(params.output), work, consumer);
+  }
+  return more;
+}
+
 DEVICE void consume(Shared& shared, const Params& params, const Work& first) {
   Consumer consumer(shared, warp_index() - kWarpgroupSize / kWarpSize);
   if (!Scheduler::kAwaitsRouting && has_first_tokens(params.routing, first)) {
@@ -112,33 +104,7 @@ DEVICE void consume(Shared& shared, const Params& params, const Work& first) {
   Works works{first};
   Loop loop;
   loop.prepare(consumer, params, first);
-  for (bool more = true; more;) {
-    const Work work = works.current;
-    PendingRowPair<Out, Weight, Order, Loop::Decode> rows;
-    if constexpr (kHasSpareRegisters) {
-      rows.load(params.output, params.weight, work.batch, consumer.row(work, 0));  // The main loop hides the latency.
-    }
-    Accumulators acc;
-    clear(acc);
-    loop.run(consumer, acc, params, work);
-    if constexpr (!kHasSpareRegisters) {
-      rows.load(params.output, params.weight, work.batch, consumer.row(work, 0));
-    }
-    if constexpr (kRanks > 1) {
-      await_all_consumers();
-      shared.reduction().exchange(acc, shared.received, consumer.rank(work),
-                                  (threadIdx.x - kWarpgroupSize) % kSliceThreads);
-    }
-    // After the stores, these loads would queue behind them.
-    more = works.advance(params);
-    if (more) {
-      loop.prepare(consumer, params, works.current);
-    }
-    if constexpr (Scheduler::kListed) {
-      store_results_of_group(acc, rows.resolve(params.output), params.routing, work, consumer.rank(work));
-    } else {
-      store_results(acc, rows.resolve(params.output), work, consumer.rank(work));
-    }
+  while (compute_tile(consumer, loop, works, params)) {
   }
 }
 

@@ -19,9 +19,12 @@ constexpr int kSplitK = Config::kSplitK;
 constexpr bool kWholeTiles = Config::kWholeTiles;
 constexpr int kMulticast = Config::kMulticast;     // This many CTAs work on the same tokens, and load them once.
 constexpr bool kCopiesRows = Config::kCopiesRows;  // See sm90/producer_copies.cuh.
+constexpr bool kStoresThroughStage = Config::kStoresThroughStage;  // See sm90/results.cuh.
+constexpr int kLeastWidth = Config::kLeastWidth;  // A tile with fewer tokens takes narrower wgmmas, down to this many.
 
 constexpr int kRanks = kSplitK * kCtaSplitK;  // Each output has this many partial accumulators.
 static_assert(kMulticast == 1 || (kMulticast == 2 && kRanks == 1));
+static_assert((kRanks == 1 && !kSame<Operand, E4m3>) || (kLeastWidth == kTileM && !kStoresThroughStage));
 static_assert(kStages % kCtaSplitK == 0, "a slice must see every lap of the stages that it waits on");
 
 constexpr int kWarpgroupsN = kTileN / kWgmmaRows;

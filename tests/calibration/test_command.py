@@ -221,6 +221,8 @@ def test_a_large_file_is_read_only_as_far_as_it_is_needed():
     Path("bulky.jsonl").write_text("".join(json.dumps({"text": x, "id": "x" * 2000}) + "\n" for x in lines) + "broken")
     Path("book.txt").write_text("w3\n" + " ".join(lines))
     assert text_of("bulky.jsonl").rows.shape == text_of("book.txt").rows.shape == (16, 64)
+    Path("windows.txt").write_text(Path("book.txt").read_text(), "utf-16", newline="\r\n")
+    assert torch.equal(text_of("windows.txt").rows, text_of("book.txt").rows)
 
 
 def test_no_row_is_both_used_and_held_out():

@@ -18,7 +18,8 @@ from fp4kit.integrations.transformers.tokenizer import chat_tokens
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # Rows are drawn from several times the text that they need, and the rest of a large file is never read.
 _TOKENS_READ_PER_TOKEN = 4
-_EXPECTED = 'a string, {"text": ...}, or {"messages": [{"role": ..., "content": ...}, ...]}'
+_SPARE_TOKENS = 64  # Where a prefix ends depends on the encoding, and so do its last few tokens.
+_EXPECTED = 'a string, {"text": ...}, or {"messages": [{"role": ..., "content": ...}, ...]} on each line'
 
 
 def _is_json_lines(path: Path, text: str) -> bool:
@@ -40,7 +41,8 @@ def _documents(path: Path, text: str, tokenizer: Any) -> Iterator[list[int]]:
         try:
             value = json.loads(line)
         except (ValueError, RecursionError) as error:
-            problem = f"line {number} is not valid JSON ({getattr(error, 'msg', error)})"
+            cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            problem = f"line {number} is not valid JSON ({cause})"
             raise FileError(path, f"{problem}; expected JSON Lines, with a whole record on each line") from None
         if isinstance(value, dict):
             value = value.get("messages") or value.get("text")
@@ -59,7 +61,7 @@ def _documents(path: Path, text: str, tokenizer: Any) -> Iterator[list[int]]:
 
 
 def _tokens(path: Path, tokenizer: Any, enough: int) -> list[int]:
-    """Those of all the documents, or of a beginning of the file that has `enough`."""
+    """The first `enough` of the documents' tokens, or all that there are."""
 
     def joined(text: str) -> list[int]:
         return [token for document in _documents(path, text, tokenizer) for token in document]
@@ -67,12 +69,13 @@ def _tokens(path: Path, tokenizer: Any, enough: int) -> list[int]:
     with contextlib.closing(read_prefixes(path)) as prefixes:
         text = next(prefixes)
         for longer in prefixes:
-            if len(tokens := joined(text.rpartition("\n")[0] if _is_json_lines(path, text) else text)) >= enough:
-                return tokens
+            tokens = joined(text.rpartition("\n")[0] if _is_json_lines(path, text) else text)
+            if len(tokens) >= enough + _SPARE_TOKENS:
+                return tokens[:enough]
             text = longer
     if not text.strip():
         raise FileError(path, "it holds no text")
-    return joined(text)
+    return joined(text)[:enough]
 
 
 def _rows(path: Path, tokenizer: Any, shape: tuple[int, int]) -> list[list[int]]:

@@ -28,6 +28,7 @@ struct PackedChunk {
 
 struct E2m1 {
   static constexpr float kMax = 6.0f;
+  static constexpr u32 kSigns = 0x88888888;  // These are the sign bits of a word of codes.
 
   // Encodes eight values, rounded to nearest even and saturated.
   //
@@ -52,18 +53,20 @@ struct E2m1 {
   // Returns nibbles j and j + 4 as a pair of Type, too small by the difference of the exponent biases: 2^126 or 2^14.
   //
   // The three magnitude bits straddle the exponent's low end, so that 0.5 lands on a subnormal and needs no special
-  // case. That leaves a gap below the sign. One select from two shifted copies opens it for two nibbles of each half,
-  // and the compiler shares that between their calls, so a word takes 11 instructions.
+  // case. That leaves a gap below the sign. In bf16 one select from two shifted copies opens it for two neighbouring
+  // nibbles, and the compiler shares that between their calls, so a word takes 11 instructions. In fp16 neighbours
+  // would collide, and sharing between others takes too many registers.
   template <typename Type>
   DEVICE static u32 widen(u32 word, int j) {
-    constexpr int kGap = 13 - Type::kMantissaBits;
-    constexpr int kApart = kSame<Type, Bf16> ? 1 : 2;  // Nibbles this far apart do not collide once they are spread.
-    constexpr u32 kSign = 0x8000 * kBothHalves;
-    constexpr u32 kMagnitude = (0x7000 >> kGap) * kBothHalves;
-    const int to_top = 4 * (3 - (j | kApart));
-    const u32 magnitudes = to_top < kGap ? word >> (kGap - to_top) : word << (to_top - kGap);
-    const u32 spread = select_bits(kSign | kSign >> 4 * kApart, word << to_top, magnitudes);
-    return (j & kApart ? spread : spread << 4 * kApart) & (kSign | kMagnitude);
+    if constexpr (kSame<Type, Bf16>) {
+      const u32 signs = j < 2 ? word << 8 : word;
+      const u32 spread = select_bits(0x88008800, signs, j < 2 ? word << 2 : word >> 6);
+      return (j % 2 ? spread : spread << 4) & 0x81c081c0;
+    } else {
+      const int shift = j % 2 * 4;
+      const u32 nibbles = (j < 2 ? word : word >> 8) & (0x000f000f << shift);
+      return (nibbles * (0x0200 >> shift) + 0x70007000) & 0x8e008e00;  // A carry moves the sign to the top.
+    }
   }
 
  private:

@@ -135,7 +135,8 @@ DEVICE Work locate(const Params& params, u32 index) {
 // CTAs are persistent, so that one tile's loads overlap the epilogue of the one before.
 struct Works {
   Work current;
-  u32 index = first_work();
+  // The search of a list leaves no register to share this between the roles, and the shuffle gives each its own.
+  u32 index = Scheduler::kListed ? warp_uniform(first_work()) : first_work();
 
   // Returns false if the CTA has no more work.
   DEVICE bool advance(const Params& params) {

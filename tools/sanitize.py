@@ -16,7 +16,9 @@ from fp4kit.backends.cuda.gemv import GemvPlan
 from fp4kit.backends.cuda.moe import MoELaunches
 from fp4kit.backends.cuda.operands import FP8
 from fp4kit.backends.cuda.plan.chip import H100, chip_of
+from fp4kit.backends.cuda.quantize_gemm import QuantizeGemmPlan
 from fp4kit.backends.cuda.sm90_gemm import Sm90Plan
+from fp4kit.backends.cuda.stream_gemm import StreamPlan
 from fp4kit.formats.spec import FORMATS
 from support.cases import PREPARED_SCALES, Case, moved
 from support.contract import assert_same_bits
@@ -32,7 +34,11 @@ GEMMS = (
     Case(1, 21, 2880, "mxfp4", "plain/aiter", x="mxfp4"),
     Case(3, 37, 96, "mxfp4", activations="mxfp4", misaligned=True),
     Case(7, 67, 1040, "nvfp4", "plain/nvidia", "nvfp4", batch=2, bias=bfloat16),
+    Case(5, 275, 1552, "nvfp4", "tiled", bias=bfloat16, scaled=True),
     Case(19, 70, 1056, "mxfp4", "tiled_narrow", x=float16, bias=float16, scaled=True),
+    Case(13, 80, 1088, "mxfp4", "aiter", "mxfp4"),
+    Case(43, 208, 1056, "mxfp4", activations="mxfp4", bias=bfloat16, scaled=True),
+    Case(70, 192, 512, "nvfp4"),
     Case(70, 131, 1040, "nvfp4", x=float32, scaled=True, misaligned=True),
     Case(70, 80, 1088, "mxfp4", "aiter", x="mxfp4", scaled=True),
     Case(130, 262, 1056, "nvfp4", "tiled", batch=2, bias=bfloat16),
@@ -41,6 +47,7 @@ GEMMS = (
 )
 EXPERTS = (
     MoECase(2, replace(RAGGED, format="nvfp4", intermediate=272, layout="plain", gate=SILU, dtype=float16)),
+    MoECase(3, RAGGED),
     MoECase(37, replace(RAGGED, gate=SILU)),
     MoECase(150, replace(RAGGED, format="nvfp4", intermediate=48, layout="tiled", activations="nvfp4"), scaled=True),
     MoECase(150, replace(RAGGED, layout="plain", gate=SILU, activations="fp8")),
@@ -61,10 +68,15 @@ def _traits(case, plan):
     yield case, kind
     if isinstance(plan, GemvPlan):
         yield kind, plan.lanes < 32, plan.lanes > 32
+    elif isinstance(plan, QuantizeGemmPlan):
+        yield kind, plan.split_k > 1, plan.cta_split_k > 1
+        yield from ((kind, "tile_m", plan.tile_m), (kind, "tile_n", plan.tile_n))
     elif isinstance(plan, Sm90Plan):
         yield plan.arithmetic == FP8, plan.repacks, plan.split_k > 1, plan.cta_split_k > 1, plan.multicast
         yield "tile_n", plan.warpgroups_n
         yield "promoted", plan.promoted_in_shared > 0
+    elif isinstance(plan, StreamPlan):
+        yield kind, plan.uses_wgmma, plan.split_k > 1, plan.passes > 1, plan.partials_in_stages
     else:
         yield kind, plan.split_k, plan.warps > 1
         yield from (("tile_n", plan.mmas_n), ("tile_m", plan.mmas_m), ("depth", plan.depth))
@@ -73,6 +85,7 @@ def _traits(case, plan):
 def _moe_traits(case, plan):
     yield case, plan.sorts, plan.indexes_x, type(plan.gate_up), getattr(plan.gate_up, "arithmetic", None)
     yield plan.sorts, type(plan.gate_up), plan.gate_up.split_k > 1, plan.indexes_x
+    yield plan.sorts, type(plan.down)
 
 
 def _conversion_launches(case, chip):
@@ -85,7 +98,7 @@ def _conversion_launches(case, chip):
 
 def run_gemm(case, plan, chip):
     operands = case.operands()
-    if getattr(plan, "arithmetic", None) == FP8:
+    if isinstance(plan, QuantizeGemmPlan) or getattr(plan, "arithmetic", None) == FP8:
         # Some tiles take the exact path, and some scan for zero blocks.
         if case.activations == "mxfp4":
             operands.x[..., -1, :32] *= 2.0**20

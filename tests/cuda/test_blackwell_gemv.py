@@ -107,15 +107,18 @@ PLANS = [
     (Case(1, 128, 4096, "nvfp4", x="nvfp4", out=float16, batch=2), GemvPlan(32, 4, 4, wide=True)),
     (Case(1, 131, 2880, "nvfp4", "plain/nvidia", x="nvfp4", out=float32, bias=float32), GemvPlan(8, 16, 4, wide=True)),
     (Case(1, 37, 8256, "mxfp4", x="mxfp4", out=float32, batch=3, scaled=True), GemvPlan(96, 1, 4, wide=True)),
-    (Case(1, 70, 1040, "nvfp4", x="nvfp4", out=float32, batch=3, scaled=True, misaligned=True), GemvPlan(16, 8, 8)),
-    (Case(1, 48, 1088, "mxfp4", "aiter", x="mxfp4", bias=bfloat16), GemvPlan(32, 4, 4)),
+    (Case(1, 70, 1040, "nvfp4", x="nvfp4", out=float32, batch=3, scaled=True, misaligned=True), GemvPlan(16, 8, 4)),
+    (Case(1, 48, 1088, "mxfp4", "aiter", x="mxfp4", bias=bfloat16), GemvPlan(32, 4, 8)),
 ]
+
+
+def test_the_plans_are_candidates():
+    assert all(plan in candidates(case.problem(), B200) for case, plan in PLANS)
 
 
 @pytest.mark.gpu
 @for_each_plan(PLANS)
 def test_plan(stand_ins, case, plan):
-    assert plan in candidates(case.problem(), B200)
     checked_plan(case, plan, B200, case.operands())
     assert_identity_returns_weights(case, plan, B200)
 

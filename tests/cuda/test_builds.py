@@ -44,6 +44,7 @@ VARIETY = (
     Case(8, 4096, 4096, "nvfp4", "plain/nvidia", "nvfp4", x=float16),
     Case(16, 2880, 2880, "mxfp4", "plain", "mxfp4", x=float16),
     Case(17, 4096, 4096, "nvfp4", "tiled", x="nvfp4"),
+    Case(48, 2880, 2880, "mxfp4", "plain", "mxfp4"),
     Case(40, 2880, 2880, "mxfp4", "tiled", x=float16),
     Case(65, 4096, 4096, "nvfp4", "tiled", x=float16, batch=2),
     Case(129, 2880, 2880, "nvfp4", "plain/nvidia", "nvfp4"),
@@ -60,6 +61,7 @@ PORTABLE = (
     Case(16, 2112, 7168, "mxfp4", "aiter", "mxfp4"),
     Case(256, 2880, 2880, "nvfp4", "tiled", "fp8"),
 )
+HOPPER_ONLY = {"quantize_gemm", "sm90_gemm", "stream_mma", "stream_wgmma"}
 OTHER_GATES = ((1, GELU), (4096, GELU), (4096, GELU_ERF), (1, RELU2), (4096, RELU2))
 
 
@@ -132,7 +134,7 @@ BUILDS = _builds()
 @pytest.mark.parametrize("chip", [H100, *OTHER_CHIPS], ids=lambda chip: chip.target)
 def test_every_kernel_is_among_the_builds(chip):
     built = {launch.source.name for target, launch, _ in (build.values for build in BUILDS) if target == chip}
-    assert built == {path.stem for path in KERNELS.rglob("*.cu")} - (set() if chip.has_wgmma else {"sm90_gemm"})
+    assert built == {path.stem for path in KERNELS.rglob("*.cu")} - (set() if chip.has_wgmma else HOPPER_ONLY)
 
 
 @pytest.mark.parametrize(("chip", "launch", "plan"), BUILDS)
@@ -156,7 +158,7 @@ def _consumers(case, plan):
     return [(plan.repacks, plan.warpgroups_n, plan.cta_split_k)]
 
 
-@for_each_plan(covering(all_candidates([Case(65, 256, 1024, layout=name) for name in ("plain", "tiled")]), _consumers))
+@for_each_plan(covering(all_candidates([Case(129, 256, 1024, layout=name) for name in ("plain", "tiled")]), _consumers))
 def test_gemms_that_the_planner_seldom_chooses_compile(case, plan):
     ptx, _ = compile_source(plan_launches(case.problem(), plan, H100)[-1].source, "compute_90a")
     assert b"wgmma.mma_async" in ptx

@@ -13,7 +13,9 @@ from fp4kit.backends.cuda.moe import MoELaunches
 from fp4kit.backends.cuda.operands import FP8
 from fp4kit.backends.cuda.plan.chip import H100
 from fp4kit.backends.cuda.plan.planner import plan_launches
+from fp4kit.backends.cuda.quantize_gemm import QuantizeGemmPlan
 from fp4kit.backends.cuda.sm80_gemm import Sm80Plan
+from fp4kit.backends.cuda.stream_gemm import StreamPlan
 from support.builds import checked_build
 from support.cases import Case
 from support.decoding import decoding_launches
@@ -28,6 +30,7 @@ CASES = (
     Case(1, 131, 2880, "nvfp4", "plain/nvidia", x="nvfp4", out=float16),
     Case(7, 144, 1088, "mxfp4", "aiter", "mxfp4"),
     Case(3, 131, 1040, "nvfp4", "tiled", "nvfp4", x=float16),
+    Case(5, 131, 1040, "nvfp4", "tiled"),
     Case(70, 131, 1040, "nvfp4", x=float32, misaligned=True),
     Case(130, 262, 1056, "mxfp4", "tiled_narrow", x=float16),
     Case(135, 131, 1056, "mxfp4", x="mxfp4"),
@@ -41,6 +44,10 @@ def _traits(case, plan):
     yield case, type(plan)
     if isinstance(plan, Sm80Plan):
         yield from (("split", plan.split_k > 1), ("depth", plan.depth), ("converts", plan.converts_x))
+    elif isinstance(plan, QuantizeGemmPlan):
+        yield type(plan), plan.split_k > 1, plan.cta_split_k > 1
+    elif isinstance(plan, StreamPlan):
+        yield "stream", plan.uses_wgmma, plan.split_k > 1
     elif not isinstance(plan, GemvPlan):
         is_fp8 = plan.arithmetic == FP8
         yield is_fp8, plan.split_k > 1, plan.cta_split_k > 1, plan.multicast

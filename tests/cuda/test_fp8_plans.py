@@ -1,4 +1,4 @@
-"""The FP8 tensor cores: operands that E4M3 cannot hold under one scale, and sums that their accumulator truncates."""
+"""The FP8 tensor cores: operands that they cannot hold under one scale, and sums that their accumulator truncates."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from fp4kit import FP4Tensor
 from fp4kit.backends.cuda.operands import FP8
 from fp4kit.backends.cuda.plan.chip import H100
 from fp4kit.backends.cuda.plan.planner import choose_plan
+from fp4kit.backends.cuda.quantize_gemm import QuantizeGemmPlan
 from support.cases import PREPARED_SCALES, Case, Operands
 from support.contract import assert_same_bits
 from support.makers import NAN_SCALE, random_floats
@@ -30,7 +31,18 @@ def _traits(case, plan):
     yield "tile_n", plan.warpgroups_n
 
 
-PLANS = covering([pair for pair in all_candidates(CASES) if pair[1].arithmetic == FP8], _traits)
+def _one_launch_traits(case, plan):
+    yield case, plan.split_k > 1
+    yield from (("slices", plan.cta_split_k > 1), ("runs", plan.turns > 4), ("tile_m", plan.tile_m))
+
+
+ONE_LAUNCH_CASES = [Case(41, 208, LONG_K, "mxfp4", "aiter", "mxfp4"), Case(41, 208, 1056, "mxfp4", "plain", "mxfp4")]
+PLANS = [
+    *covering([pair for pair in all_candidates(CASES) if pair[1].arithmetic == FP8], _traits),
+    *covering(
+        [pair for pair in all_candidates(ONE_LAUNCH_CASES) if isinstance(pair[1], QuantizeGemmPlan)], _one_launch_traits
+    ),
+]
 
 
 def _plans(condition):

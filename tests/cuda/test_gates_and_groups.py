@@ -232,11 +232,11 @@ def test_groups_are_joined_in_runs_that_fit_the_kernel_and_only_on_hopper():
     assert f"kMostGroups = {MOST_GROUPS};" in (KERNELS / "scheduler/group_list.cuh").read_text()
 
 
-def test_only_a_gate_changes_the_plans():
+def test_a_gate_keeps_a_call_off_the_fp8_tensor_cores():
     problem = Case(256, 512, 1024, activations="fp8").problem()
     ungated, gated = ([*candidates(replace(problem, gate=gate), H100)] for gate in (None, SILU))
-    assert all(plan.repacks for plan in ungated) and any(plan.arithmetic == FP8 for plan in ungated)
-    assert all(not plan.repacks and plan.arithmetic != FP8 for plan in gated)
+    assert any(plan.arithmetic == FP8 for plan in ungated)
+    assert gated == [plan for plan in ungated if plan.arithmetic != FP8]
 
 
 def _task_launches():

@@ -9,6 +9,7 @@ from torch import float16, float32
 from fp4kit.backends.cuda.moe import MoELaunches
 from fp4kit.backends.cuda.plan.chip import H100, chip_of
 from fp4kit.backends.cuda.plan.moe_planner import MoEPlan, choose_moe_plan, expected_tiles, families, moe_cost
+from fp4kit.backends.cuda.sm80_gemm import Sm80Plan
 from fp4kit.backends.cuda.sm90_gemm import Sm90Plan
 from support.contract import assert_same_bits
 from support.experts import GELU, GELU_ERF, RELU2, SILU, Layer, checked_moe
@@ -33,6 +34,7 @@ CASES = (
     MoECase(23, replace(RAGGED, format="nvfp4", intermediate=48, layout="tiled", activations="nvfp4"), scaled=True),
     MoECase(150, replace(RAGGED, format="nvfp4", intermediate=272, layout="tiled", gate=SILU)),
     MoECase(150, replace(RAGGED, layout="plain", gate=SILU, activations="mxfp4")),
+    MoECase(150, replace(RAGGED, hidden=384, intermediate=256, layout="plain", gate=SILU)),  # Its rows are copied.
     MoECase(300, RAGGED),
     MoECase(300, replace(RAGGED, activations="fp8")),
 )
@@ -134,7 +136,9 @@ def test_one_token_takes_two_launches():
 @pytest.mark.parametrize(("hidden", "intermediate", "gate"), [(2048, 768, SILU), (2688, 1856, RELU2)])
 def test_k_is_not_cut_short_when_the_tiles_fill_the_chip(hidden, intermediate, gate):
     plan = choose_moe_plan(large_problem(16, 128, 6, hidden, intermediate, "nvfp4", gate), H100)
-    assert all(gemm.split_k == 1 and gemm.warps <= 4 for gemm in (plan.gate_up, plan.down))
+    for gemm in (plan.gate_up, plan.down):
+        assert gemm.split_k == 1
+        assert (gemm.warps if isinstance(gemm, Sm80Plan) else gemm.cta_split_k) <= 4
 
 
 def test_the_tiles_hold_the_worst_routing():

@@ -8,12 +8,14 @@ import torch
 
 from fp4kit.backends.cuda.gemv import GemvPlan
 from fp4kit.backends.cuda.jit.params import members
-from fp4kit.backends.cuda.operands import FP8, TILE_K
+from fp4kit.backends.cuda.operands import FP8, TILE_K, WGMMA_ROWS
 from fp4kit.backends.cuda.plan import planner
 from fp4kit.backends.cuda.plan.chip import H100, REGISTERS_PER_SM, RESERVED_SHARED_BYTES, WARP_SIZE, WARPGROUP_SIZE
 from fp4kit.backends.cuda.plan.planner import candidates, choose_plan, cost, plan_launches
+from fp4kit.backends.cuda.quantize_gemm import QuantizeGemmPlan
 from fp4kit.backends.cuda.sm80_gemm import Sm80Plan
 from fp4kit.backends.cuda.sm90_gemm import Sm90Plan
+from fp4kit.backends.cuda.stream_gemm import StreamPlan
 from fp4kit.formats.layouts import ceil_div
 from support.cases import PREPARED_SCALES, Case
 from support.makers import ACTIVATIONS, BLOCK, FLOAT_DTYPES
@@ -69,11 +71,25 @@ def _assert_valid_gemm(problem, plan, chip):
     assert plan.ctas_per_sm * plan.threads * plan.launch_registers <= REGISTERS_PER_SM
     traded = plan.producer_registers + plan.consumers * plan.consumer_registers
     assert traded * WARPGROUP_SIZE <= plan.threads * plan.launch_registers
-    assert plan.repacks == (problem.weight.code_layout.name != "prepared")
+    assert not plan.repacks or problem.weight.code_layout.name != "prepared"
+    assert not plan.copies_rows(problem) or (
+        problem.n % WGMMA_ROWS == problem.k % TILE_K == 0 and problem.weight.aligned
+    )
     if plan.arithmetic == FP8:
         assert problem.weight.format.name == "mxfp4"
         assert plan.repacks or problem.weight.scale_layout.key == "tiled_tight"
         assert problem.activations in ("fp8", "mxfp4") or problem.x.format.name == "mxfp4"
+
+
+def _assert_valid_stream(problem, plan, chip):
+    k_tiles = ceil_div(problem.k, TILE_K)
+    assert chip.has_wgmma
+    assert problem.weight.code_layout.name == "prepared"
+    assert plan.split_k * plan.cta_split_k <= k_tiles
+    assert plan.stages % plan.cta_split_k == 0
+    assert plan.stages >= min(2 * plan.cta_split_k, plan.passes * ceil_div(k_tiles, plan.split_k))
+    shared_bytes = plan.launch(problem, chip).shared_bytes
+    assert chip.shared_bytes // (shared_bytes + RESERVED_SHARED_BYTES) == plan.ctas_per_sm
 
 
 def _assert_valid(problem, plan, chip):
@@ -84,9 +100,16 @@ def _assert_valid(problem, plan, chip):
         assert problem.m == 1
         assert problem.x.format == problem.weight.format
         assert plan.group_rows <= min(plan.lanes, WARP_SIZE)
+    elif isinstance(plan, QuantizeGemmPlan):
+        assert plan.k_parts * plan.turns * TILE_K >= problem.k
+        assert plan.quantizers % plan.groups == 0
+        assert problem.batch == 1
+        assert problem.x.dtype == problem.out.dtype == torch.bfloat16
     elif isinstance(plan, Sm80Plan):
         assert plan.split_k <= ceil_div(problem.k, TILE_K)
         assert plan.converts_x or problem.activations not in ("fp8", "nvfp4")
+    elif isinstance(plan, StreamPlan):
+        _assert_valid_stream(problem, plan, chip)
     else:
         _assert_valid_gemm(problem, plan, chip)
 
@@ -99,11 +122,11 @@ def test_odd_problems_get_valid_plans(chip):
 
 def test_every_candidate_is_valid():
     kinds = set()
-    for problem in _odd_problems(60, seed=0):
+    for problem in (*_odd_problems(60, seed=0), Case(70, 208, 1056, activations="mxfp4").problem()):
         for plan in candidates(problem, H100):
             _assert_valid(problem, plan, H100)
             kinds.add(type(plan))
-    assert kinds == {GemvPlan, Sm80Plan, Sm90Plan}
+    assert kinds == {GemvPlan, QuantizeGemmPlan, Sm80Plan, Sm90Plan, StreamPlan}
 
 
 def test_a_plan_depends_on_the_problem_and_the_chip_alone(monkeypatch):

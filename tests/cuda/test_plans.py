@@ -8,8 +8,10 @@ from torch import bfloat16, float16, float32
 
 from fp4kit.backends.cuda.gemv import GemvPlan
 from fp4kit.backends.cuda.operands import FP8
+from fp4kit.backends.cuda.quantize_gemm import QuantizeGemmPlan
 from fp4kit.backends.cuda.sm80_gemm import Sm80Plan
 from fp4kit.backends.cuda.sm90_gemm import Sm90Plan
+from fp4kit.backends.cuda.stream_gemm import StreamPlan
 from support.cases import Case, Operands, describe, moved
 from support.contract import assert_same_bits
 from support.plan_runs import assert_identity_returns_weights, checked_plan, chip_for, run_plan, with_few_sms
@@ -31,6 +33,8 @@ CASES = (
     Case(21, 70, 1056, "nvfp4", "tiled", x="nvfp4", out=float32, batch=2, scaled=True),
     Case(37, 134, 2880, "mxfp4", "tiled", batch=2, bias=bfloat16),
     Case(41, 67, 1040, "nvfp4", "plain/nvidia", x=float32, bias=float32, scaled=True),
+    Case(43, 208, 1056, "mxfp4", "plain", "mxfp4", bias=bfloat16, scaled=True),
+    Case(9, 80, 96, "mxfp4", "plain/nvidia", "mxfp4", bias=float32),
     # Many. The longest K has a K tile for each part of the finest split-K.
     Case(70, 131, 48, "nvfp4", x=float16, batch=2, bias=float16, scaled=True, misaligned=True),
     Case(75, 198, 3104, "nvfp4", "tiled", bias=bfloat16, scaled=True),
@@ -44,6 +48,9 @@ CASES = (
     Case(270, 329, 1056, "mxfp4", "tiled_tight", x="mxfp4", batch=2, scaled=True),
     Case(263, 326, 1056, "nvfp4", "plain/nvidia", x="mxfp4", out=float16),
     Case(300, 521, 1056, "mxfp4", "tiled_narrow", x=float16, bias=float32),
+    # The producer copies these as they lie.
+    Case(70, 192, 1024, "nvfp4", "plain/nvidia", x=float16, batch=2, scaled=True),
+    Case(135, 320, 512, "mxfp4", x=float32, bias=float32),
     Case(1100, 134, 96, "mxfp4", "tiled_tight", "mxfp4", batch=2),
 )
 
@@ -53,7 +60,10 @@ def _traits(case, plan):
     yield case, kind
     for setting in settings(plan).items():
         yield kind, setting
-    if isinstance(plan, GemvPlan):
+    if isinstance(plan, QuantizeGemmPlan):
+        yield case, plan.split_k > 1, plan.cta_split_k > 1
+        yield kind, plan.tile_m, plan.consumers
+    elif isinstance(plan, GemvPlan):
         yield kind, case.format, plan.group_rows, plan.lanes < 32
     elif isinstance(plan, Sm80Plan):
         yield kind, plan.mmas_n, plan.mmas_m, plan.split_k
@@ -65,7 +75,8 @@ def _traits(case, plan):
         yield kind, "batches", plan.batch_chunks, plan.promoted_in_shared > 0, plan.split_k > 1
 
 
-PLANS = covering(all_candidates(CASES), _traits)
+# test_stream_plans.py has the others.
+PLANS = covering([pair for pair in all_candidates(CASES) if not isinstance(pair[1], StreamPlan)], _traits)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -10,9 +10,10 @@ _TENSOR_MAP_BYTES = 128
 
 
 def multiplying_instruction(launch, chip):
-    if launch.source.name == "sm90_gemm":
-        return "QGMMA" if launch.config.operand == "E4m3" else "HGMMA"
-    return {"sm80_gemm": "HMMA", "gemv": "HFMA2" if chip.is_blackwell else "IDP"}.get(launch.source.name)
+    if hasattr(launch.config, "wgmma"):
+        return "QGMMA" if "k32" in launch.config.wgmma else "HGMMA"
+    others = {"sm80_gemm": "HMMA", "stream_mma": "HMMA", "gemv": "HFMA2" if chip.is_blackwell else "IDP"}
+    return others.get(launch.source.name)
 
 
 def checked_build(launch, chip):
@@ -23,12 +24,12 @@ def checked_build(launch, chip):
     assert parameter_bytes(cubin) == [params_bytes, *([_TENSOR_MAP_BYTES] if launch.box else [])]
 
     expected = multiplying_instruction(launch, chip)
-    if launch.source.name == "sm90_gemm":
+    if hasattr(launch.config, "wgmma"):
         instructions = parse(dump(cubin, "-sass"))
         names = {instruction.name for instruction in instructions}
         assert expected in names
         assert writes_under_running_wgmma(instructions) == []
-        trades = launch.config.consumer_registers > launch.config.launch_registers
+        trades = launch.registers > 0
         assert ("USETMAXREG" in names) == trades
         # With fewer, the consumers would wait for ever for registers that the CTA does not have.
         assert not trades or f"Used {launch.config.launch_registers} registers" in log, log

@@ -10,6 +10,7 @@ from fp4kit.backends.cuda.operands import FP8
 from fp4kit.backends.cuda.plan.chip import H100
 from fp4kit.backends.cuda.plan.moe_planner import families
 from fp4kit.backends.cuda.sm90_gemm import Sm90Plan
+from fp4kit.backends.cuda.stream_gemm import StreamPlan
 from fp4kit.backends.interface import MoEOperands
 from fp4kit.backends.operands import describe_moe
 from support.cases import PREPARED_SCALES, Case, moved
@@ -73,6 +74,8 @@ def moe_plan_traits(case, plan):
             yield role, gemm.repacks, gemm.arithmetic == FP8
             yield role, gemm.cta_split_k > 1, gemm.multicast, gemm.warpgroups_n > 1
             yield "tile", gemm.tile_m, gemm.arithmetic == FP8
+        elif isinstance(gemm, StreamPlan):
+            yield role, "passes", gemm.passes > 1, gemm.cta_split_k > 1
         else:
             yield role, gemm.mmas_n, gemm.mmas_m > 1
 
@@ -86,7 +89,7 @@ def gate_plan_traits(case, plan):
     if isinstance(gemm, Sm90Plan):
         yield case.layer.gate, gemm.repacks, gemm.arithmetic == FP8
         yield role, gemm.cta_split_k > 1, gemm.multicast, gemm.warpgroups_n > 1
-    else:
+    elif not isinstance(gemm, StreamPlan):
         yield role, gemm.mmas_n, gemm.mmas_m > 1
 
 

@@ -52,7 +52,7 @@ def checked_plan(case, plan, chip, operands):
     return result
 
 
-def _weight_over_the_range(case):
+def weight_over_the_range(case):
     """With scales from all the range that the case's layout can hold."""
     shape = (case.n, case.k)
     if case.format == "nvfp4":
@@ -94,7 +94,7 @@ def _gemv_columns(case):
 
 def assert_identity_returns_weights(case, plan, chip):
     """The kernels are those of the case itself: M, the batch, the bias and the tensor scales are not compiled in."""
-    for plain in (replace(case, batch=1, scaled=False).plain_weight(), _weight_over_the_range(case)):
+    for plain in (replace(case, batch=1, scaled=False).plain_weight(), weight_over_the_range(case)):
         result = run_plan(case, plan, chip, _identity_operands(case, plan, case.laid_out(plain)))
         expected = decoded(plain).T.to(case.out_dtype)
         if isinstance(plan, GemvPlan):

@@ -169,10 +169,11 @@ def test_a_portable_entry_meets_the_contract_in_the_emulator(load, monkeypatch, 
 
 
 def loop_opcodes(cubin):
-    """The loads and the arithmetic. The addresses come from other arguments."""
+    """The loads and the arithmetic. The addresses come from other arguments, and Hopper's HFMA2.MMA sets a constant."""
     wanted = ("LDG", "PRMT", "IDP", "F2FP", "HFMA2", "FFMA")
     found = loops(parse(dump(cubin, "-sass")))
-    return [Counter((each.name, *each.modifiers) for each in loop if each.name in wanted) for loop in found]
+    opcodes = ([(each.name, *each.modifiers) for each in loop if each.name in wanted] for loop in found)
+    return [Counter(opcode for opcode in loop if opcode != ("HFMA2", "MMA")) for loop in opcodes]
 
 
 @pytest.mark.parametrize(("arch", "shape"), [("sm_100", (4096, 7168, 8)), ("sm_90", RAGGED["nvfp4-gemv"])])

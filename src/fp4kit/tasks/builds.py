@@ -36,6 +36,7 @@ _REPORTED_KERNELS = {
 }
 _REPORTED_PLANS = {
     "gemv": "lanes {0.lanes}, teams {0.row_groups}, team_rows {0.group_rows}",
+    "quantize_gemm": "tile_n {0.tile_n}, tile_m {0.tile_m}, split_k {0.split_k}, cta_split_k {0.cta_split_k}",
     "sm80_gemm": "tiles {0.mmas_n}, groups {0.mmas_m}, warps {0.warps}, split {0.split_k}, depth {0.depth}, "
     "registers {0.registers}",
     "sm90_gemm": "step_scales {0.k_tile_scales}, panels {0.warpgroups_n}, teams {0.cta_split_k}, tokens {0.tile_m}, "

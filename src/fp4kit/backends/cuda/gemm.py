@@ -194,14 +194,18 @@ def _gate_type(gate: SwiGLU | GeGLU) -> str:
     return f"SwiGlu<{bits}>"
 
 
+def has_paired_results(problem: LinearProblem) -> bool:
+    """Whether the results of an even row and the next are adjacent and aligned."""
+    batch, row, column = problem.out.strides
+    return problem.out.aligned and column == 1 and math.gcd(batch, row, problem.n) % 2 == 0
+
+
 def output_type(problem: LinearProblem) -> CppType:
     element, gate = FLOAT_TYPES[problem.out.dtype], problem.gate
     if isinstance(gate, (SwiGLU, GeGLU)):
         return CppType(f"GatedOutput<{element}, {_gate_type(gate)}>")
-    batch, row, column = problem.out.strides
-    paired = problem.out.aligned and column == 1 and math.gcd(batch, row, problem.n) % 2 == 0
     template = "SquaredReluOutput" if isinstance(gate, SquaredReLU) else "Output"
-    return CppType(f"{template}<{element}, {str(paired).lower()}>")
+    return CppType(f"{template}<{element}, {str(has_paired_results(problem)).lower()}>")
 
 
 def output_args(problem: LinearProblem, pointers: GemmPointers, found_scale: View | None = None) -> OutputArgs:

@@ -18,12 +18,15 @@ from fp4kit.backends.cuda.gemm import (
 )
 from fp4kit.backends.cuda.jit.config import KERNELS, Config, CppType
 from fp4kit.backends.cuda.jit.launch import Launch
-from fp4kit.backends.cuda.operands import CHUNK_SIZE, PackedArgs, View, is_repacked, operand_type
+from fp4kit.backends.cuda.operands import CHUNK_SIZE, PackedArgs, View, has_code_vectors, is_repacked, operand_type
 from fp4kit.backends.cuda.plan import costs
 from fp4kit.backends.cuda.plan.chip import SCHEDULERS_PER_SM, WARP_SIZE, Chip, ctas_that_fit
 from fp4kit.backends.cuda.plan.fitted import Gemv as Fitted
 from fp4kit.backends.interface import Dense, LinearProblem, Packed
-from fp4kit.formats.layouts import NVIDIA_SCALES, PLAIN, ceil_div
+from fp4kit.formats.layouts import NVIDIA_SCALES, PLAIN, ceil_div, round_up
+
+_MOST_WHOLE_ROW_LANES = 512
+_MOST_IDLE_LANES = 0.15  # For each busy one.
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class GemvPlan:
     @property
     def ctas_per_sm(self) -> int:
         """The compiler is told this, since it would otherwise delay loads to save registers."""
-        return ctas_that_fit(self.threads, 48 + 6 * self.group_rows * self.span_chunks)
+        return ctas_that_fit(self.threads, 32 + 8 * self.group_rows * self.span_chunks)
 
     def convert_x(self, problem: LinearProblem, grouping: Grouping = DENSE) -> None:
         """The kernel always reads x as the caller has it."""
@@ -96,7 +99,8 @@ class GemvPlan:
             group_rows=self.group_rows,
             whole_tiles=problem.n % self.tile_n == 0,
             wide_rows=self.wide,
-            ctas_per_sm=self.ctas_per_sm,
+            # Codes that arrive in pieces take more registers.
+            ctas_per_sm=self.ctas_per_sm if has_code_vectors(problem.weight) else ctas_that_fit(self.threads, 128),
         )
         params = GemvParams(
             weight=weight_args(problem, grouping.pointers),
@@ -125,10 +129,21 @@ def _has_wide_rows(operand: Dense | Packed, k: int) -> bool:
     return all(column == 1 and batch % size == row % size == 0 for (batch, row, column), size in parts)
 
 
+def _plan(lanes: int, group_rows: int, wide: bool) -> GemvPlan:
+    return GemvPlan(lanes, max(128 // lanes, 1), group_rows, wide)
+
+
 def candidates(problem: LinearProblem, chip: Chip) -> Iterator[GemvPlan]:
     wide = chip.is_blackwell and all(_has_wide_rows(operand, problem.k) for operand in (problem.x, problem.weight))
     spans = ceil_div(problem.k, CHUNK_SIZE * (2 if wide else 1))
+    # CTAs that each read a few whole rows at once go through memory in order, and drain quickly. That is worth most
+    # to a call that overlaps no other, which the cost model is not fitted to. It has been timed only on Hopper.
+    whole_row = round_up(spans, WARP_SIZE)
+    if chip.has_wgmma and whole_row <= min(spans * (1 + _MOST_IDLE_LANES), _MOST_WHOLE_ROW_LANES):
+        yield _plan(whole_row, 4, wide)
+        return
     for lanes in (8, 16, *range(WARP_SIZE, 8 * WARP_SIZE + 1, WARP_SIZE)):
         if lanes == 8 or lanes < spans + min(lanes // 2, WARP_SIZE):
-            for group_rows in (4,) if wide else (4, 8):  # Eight wide rows would not fit in registers.
-                yield GemvPlan(lanes, max(128 // lanes, 1), group_rows, wide)
+            # Eight rows would not fit in registers if they were wide, or came in pieces.
+            for group_rows in (4, 8) if has_code_vectors(problem.weight) and not wide else (4,):
+                yield _plan(lanes, group_rows, wide)

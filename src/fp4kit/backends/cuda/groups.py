@@ -51,7 +51,7 @@ class GroupedGemm:
 
     def candidates(self, chip: Chip) -> Iterator[Sm90Plan]:
         largest = replace(self.first, m=max(self.tokens))
-        plans = sm90_gemm.candidates(largest, chip, may_copy_rows=True)
+        plans = sm90_gemm.candidates(largest, chip)
         return (plan for plan in plans if plan.arithmetic == exact_arithmetic(largest))
 
     def cost(self, plan: Sm90Plan, chip: Chip) -> float:

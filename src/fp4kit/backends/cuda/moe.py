@@ -21,7 +21,6 @@ from fp4kit.backends.cuda.plan.chip import Chip, chip_of
 from fp4kit.backends.cuda.plan.moe_planner import GroupedPlan, MoEPlan, choose_moe_plan, grouped_problems
 from fp4kit.backends.cuda.plan.planner import plan_launches, summary
 from fp4kit.backends.cuda.routing import MOST_EXPERTS, combine_launch, most_tiles, route_launch, term_dtype
-from fp4kit.backends.cuda.sm80_gemm import Sm80Plan
 from fp4kit.backends.interface import BoundMoE, LinearProblem, MoEOperands, MoEProblem
 from fp4kit.formats.layouts import round_up
 
@@ -100,19 +99,22 @@ class MoELaunches:
     @functools.cached_property
     def gemms(self) -> tuple[GroupedGemm, GroupedGemm]:
         problem, plan, scratch, routing = self.problem, self.plan, self._scratch, self._routing
+        gate_up, down = grouped_problems(problem, plan.sorts)
         if plan.sorts:
             first = ScheduleKind.INDEXED if plan.indexes_x else ScheduleKind.SORTED, self.most_tiles
             second = ScheduleKind.SORTED, self.most_tiles
         else:
             # The second GEMM reads the ids before its PDL wait, and `convert_x` would let it start too early.
-            assert all(isinstance(each, Sm80Plan) and not each.converts_x for each in (plan.gate_up, plan.down))
+            assert all(
+                each.convert_x(gemm) is None
+                for each, gemm in zip((plan.gate_up, plan.down), (gate_up, down), strict=True)
+            )
             first, second = (ScheduleKind.SLOT, problem.slots), (ScheduleKind.SLOT_SUM, problem.tokens)
 
         def pointers(projection: str, x: Pointer, out: Pointer) -> GemmPointers:
             own = {name: Pointer(f"{projection}_{name}") for name in _PROJECTION_POINTERS}
             return GemmPointers(x=x, out=out, scratch=scratch.converted, **own)
 
-        gate_up, down = grouped_problems(problem, plan.sorts)
         gate_up_pointers = pointers("gate_up", Pointer("x"), scratch.inner)
         down_pointers = pointers("down", scratch.inner, scratch.terms if plan.sorts else Pointer("out"))
         return (

@@ -82,14 +82,18 @@ def _alignment(operand: Packed, *strides: int) -> int:
     return math.gcd(VECTOR_BYTES, *strides) if operand.aligned else 1
 
 
+def has_code_vectors(operand: Packed) -> bool:
+    """Whether each chunk's codes are one aligned vector."""
+    *outer, column = operand.code_strides
+    return column == 1 and _alignment(operand, *outer) == VECTOR_BYTES
+
+
 def has_copyable_rows(operand: Packed) -> bool:
     """Whether a row's codes are aligned vectors, one after the other, and its scales aligned words."""
-    (*of_codes, code_stride), (*of_scales, scale_stride) = operand.code_strides, operand.scale_strides
-    has_code_vectors = (
-        operand.code_layout.is_plain and code_stride == 1 and _alignment(operand, *of_codes) == VECTOR_BYTES
-    )
-    has_scale_words = operand.scale_layout.key in ("plain", "nvidia") and scale_stride == 1
-    return has_code_vectors and has_scale_words and _alignment(operand, *of_scales) >= _WORD_BYTES
+    *outer, column = operand.scale_strides
+    has_scale_words = operand.scale_layout.key in ("plain", "nvidia") and column == 1
+    has_code_rows = operand.code_layout.is_plain and has_code_vectors(operand)
+    return has_code_rows and has_scale_words and _alignment(operand, *outer) >= _WORD_BYTES
 
 
 def _strided(operand: Packed, strides: Strides, widest: int) -> str:

@@ -68,7 +68,8 @@ _LEAST_VARIED_TILE_M = 96  # Narrower tiles wait for decoding, and not for the t
 _MOST_WIDTHS = 6  # Each adds a third of a second of compiling.
 _WIDE_FP8_TILE_M = 192  # From here on, the two sets of accumulators take nearly all of a consumer's registers.
 _LEAST_SPARE_FP8_REGISTERS = 48
-_WGMMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
+_MOST_SPLIT_WAVES = 4  # With more tiles no cluster splits K to advantage, and costing them would slow `warm_up`.
+_WGMMA_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 _WGMMA_BYTES = 32
 
 
@@ -307,7 +308,7 @@ class Sm90Plan:
             producer_registers=self.producer_registers,
             consumer_registers=self.consumer_registers,
             shared_bytes=self.shared_bytes,
-            wgmma=CppFunction("\n".join(_wgmma(self.arithmetic.dtype, width) for width in widths)),
+            wgmma=CppFunction("\n".join(wgmma_function(self.arithmetic.dtype, width) for width in widths)),
         )
         works = grouping.tiles_along_m(problem, self.tile_m) * ceil_div(problem.n, cluster_rows) * self.split_k
         slots = chip.sms * self.ctas_per_sm // self.multicast
@@ -347,7 +348,7 @@ def _granted(registers: int) -> int:
     return min(registers // 8 * 8, MOST_REGISTERS)
 
 
-def _wgmma(dtype: torch.dtype, width: int) -> str:
+def wgmma_function(dtype: torch.dtype, width: int) -> str:
     """Inline assembly takes no list of operands of variable length, so the instruction is written out here."""
     count = width // 2
     accumulators, weights = (", ".join(f"%{i}" for i in numbers) for numbers in (range(count), range(count, count + 4)))
@@ -375,13 +376,12 @@ def tma_can_read_x(problem: LinearProblem) -> bool:
     return is_repacked(problem.weight) and has_vectors(x) and nested
 
 
-def candidates(problem: LinearProblem, chip: Chip, may_copy_rows: bool = False) -> Iterator[Sm90Plan]:
-    """`may_copy_rows` admits the producer of kernels/sm90/producer_copies.cuh for a weight that is not prepared."""
+def candidates(problem: LinearProblem, chip: Chip) -> Iterator[Sm90Plan]:
     repacks = not is_repacked(problem.weight)
     may_pay = problem.m > MMA_TOKENS or (problem.m > 1 and tma_can_read_x(problem))
     if may_pay and chip.has_wgmma:
         is_whole = problem.n % WGMMA_ROWS == 0 and problem.k % TILE_K == 0
-        if may_copy_rows and is_whole and has_copyable_rows(problem.weight):
+        if is_whole and has_copyable_rows(problem.weight):
             plans = _plans(problem, chip, exact_arithmetic(problem), repacks=False)
             yield from (plan for plan in plans if plan.tile_n <= _MOST_COPIED_TILE_N)
         else:
@@ -406,7 +406,11 @@ def _plans(problem: LinearProblem, chip: Chip, arithmetic: Arithmetic, repacks: 
     scales = TILE_K // problem.weight.format.block
     for tile_m in menu:
         if widest // 8 <= tile_m <= widest:
-            yield from _plans_of_width(tile_m, k_tiles, scales, repacks, arithmetic, chip)
+            plans = _plans_of_width(tile_m, k_tiles, scales, repacks, arithmetic, chip)
+            rows = problem.batch * ceil_div(problem.m, tile_m) * problem.n
+            yield from (
+                plan for plan in plans if plan.split_k == 1 or rows < _MOST_SPLIT_WAVES * chip.sms * plan.tile_n
+            )
 
 
 @functools.lru_cache(1024)

@@ -17,7 +17,7 @@ from fp4kit.formats.spec import NVFP4
 
 MEMORY_BYTES_PER_US = 3.2e6
 # Clusters cannot straddle the chip's GPCs, so those of more than two CTAs reach only so many of an H100's SMs.
-_SMS_IN_CLUSTERS = {3: 117, 4: 120, 6: 102}
+_SMS_IN_CLUSTERS = {3: 117, 4: 120, 6: 102, 8: 120}
 
 
 def slowest(sharpness: float, *times: float) -> float:
@@ -39,8 +39,16 @@ def decoding(problem: LinearProblem, arithmetic: Arithmetic) -> float:
     return 1.0 if math.isfinite(scale_spread(problem.weight)) else Decoding.any_mxfp4
 
 
+def _reachable_sms(cluster: int, chip: Chip) -> int:
+    return max(chip.sms * _SMS_IN_CLUSTERS.get(cluster, H100.sms) // H100.sms, 1)
+
+
+def cta_slots(cluster: int, ctas_per_sm: int, chip: Chip) -> int:
+    """How many CTAs run at once."""
+    return max(_reachable_sms(cluster, chip) * ctas_per_sm // cluster, 1) * cluster
+
+
 def residency(ctas: int, cluster: int, ctas_per_sm: int, chip: Chip) -> tuple[int, int]:
     """How many waves the CTAs take, and how many of them share the busiest SM in one wave."""
-    sms = max(chip.sms * _SMS_IN_CLUSTERS.get(cluster, H100.sms) // H100.sms, 1)
-    slots = max(sms * ctas_per_sm // cluster, 1) * cluster
-    return ceil_div(ctas, slots), ceil_div(min(ctas, slots), sms)
+    slots = cta_slots(cluster, ctas_per_sm, chip)
+    return ceil_div(ctas, slots), ceil_div(min(ctas, slots), _reachable_sms(cluster, chip))

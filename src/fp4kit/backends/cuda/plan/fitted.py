@@ -83,9 +83,59 @@ class Sm90Gemm:
     scan_k_tile = 0.0302
 
 
+class QuantizeGemm:
+    fixed = 1.46
+    sharpness = 3.19
+    decode_k_tile = 0.0871  # One warpgroup takes this long for one K tile, apart from the tensor cores.
+    token_k_tile = 0.000723
+    quantize_piece = 0.0268
+    lone_turn = 0.13
+    reading = 0.91  # Part of the weight is prefetched.
+    warp = 0.0122
+    store_token = 0.00495
+    exchange = 0.199
+    exchange_fragment = 0.0113
+
+
+class StreamGemm:
+    fixed = 1.25
+    sharpness = 3.3
+    reading = 0.96  # This is relative to `costs.reading`.
+    last_turn = 0.41  # This share of a turn of all warps is left when the last byte has come.
+    mma_turn = 0.127  # One warp takes this much of its scheduler for one K tile.
+    wgmma_turn = 0.0953
+    token_turn = 0.00139
+    crowded_token_turn = 9.31e-05  # A token costs this much more for each further CTA on an SM.
+    nvfp4_turn = 0.00471
+    lone_turn = 0.0267  # A warp takes this much longer with no other to fill its stalls.
+    sm_bytes_per_us = 291000.0
+    interference = 0.223  # Filling the stages slows the consumers by this share of its time.
+    fill_latency = 0.602
+    queueing = 0.428  # A stage waits behind this many others.
+    step = 0.0691  # A producer takes this long for a stage.
+    piece = 0.0224  # It takes this much longer if the tile is no whole number of bands.
+    finish_result = 9.51e-05
+    finish_slice_result = 2.39e-05
+    crowded_finish = 0.345  # Each further CTA on an SM adds this share.
+    exchange_cta = 0.0779
+    exchange_result = 4.66e-05
+    next_pass = 0.108
+    restart = 1.68
+    idle = 3.28  # An SM's tensor cores wait this long between two waves, over the number of its CTAs.
+    staggering = 0.202  # Waves that do not run in lockstep cost this much less than whole ones.
+    draining = 0.0578  # The chip empties during this share of the life of a CTA that starts late.
+
+
 class Experts:
-    sorting = 5.0
+    sorting = 4.07
+    look_up = 0.243  # Each later wave of `sm80_gemm`'s CTAs takes this long to find its experts.
+    late_cta = 0.0326
+    cluster_cta = 0.0338  # A CTA starts this much later for each other one in its cluster.
+    streaming = 0.942  # A grouped `stream_mma` takes this many times as long as the dense model says.
+    stream_start = 1.01  # It cannot prefetch before it knows the experts.
+    stream_look_up = 0.768  # Each wave of its CTAs takes this long to find its experts.
+    stream_cluster = 0.26
     index_token_k_tile = 0.0032
     hidden_tokens = 6  # The main loop hides the indexed loads of this many tokens.
     memory_bound_tokens = 16
-    second_cta = 0.02  # With tiles of that few tokens, two CTAs on an SM are this much slower than one.
+    second_cta = 0.0196  # With tiles of that few tokens, two CTAs on an SM are this much slower than one.

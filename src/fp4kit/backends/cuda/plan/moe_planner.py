@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fp4kit.backends.cuda import sm80_gemm, sm90_gemm
+from fp4kit.backends.cuda import sm80_gemm, sm90_gemm, stream_gemm
 from fp4kit.backends.cuda.convert_x import converting_cost
 from fp4kit.backends.cuda.operands import MMA_TOKENS, TILE_K, has_vectors
 from fp4kit.backends.cuda.plan.chip import Chip
@@ -18,6 +18,7 @@ from fp4kit.backends.cuda.plan.planner import cost
 from fp4kit.backends.cuda.routing import sorting_cost, term_dtype
 from fp4kit.backends.cuda.sm80_gemm import Sm80Plan
 from fp4kit.backends.cuda.sm90_gemm import Sm90Plan
+from fp4kit.backends.cuda.stream_gemm import StreamPlan
 from fp4kit.backends.interface import Dense, LinearProblem, MoEProblem, Projection
 from fp4kit.formats.layouts import ceil_div, round_up
 
@@ -25,11 +26,9 @@ _TILE_MS = (MMA_TOKENS, *sorted({*sm90_gemm.TILE_MS, *sm90_gemm.FP8_TILE_MS}))
 PLANNED_TOKENS = tuple(1 << power for power in range(14))
 _MOST_UNSORTED_TOKENS = 8
 _LARGEST_CLUSTER = 8
-_FEWEST_TURNS = 4
-_MOST_NARROW_CTAS_PER_SM = 8
 _LONGEST_INDEXED_STRIDE = 2**31
 
-GroupedPlan = Sm80Plan | Sm90Plan
+GroupedPlan = Sm80Plan | Sm90Plan | StreamPlan
 
 
 @dataclass(frozen=True)
@@ -67,14 +66,22 @@ def grouped_problems(problem: MoEProblem, sorts: bool) -> tuple[LinearProblem, L
     return replace(gemm(problem.gate_up, problem.x, inner), gate=problem.gate), gemm(problem.down, inner, terms)
 
 
+def _log_choose(n: int, k: int) -> float:
+    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
+
+
 def expected_tiles(problem: MoEProblem, tile_m: int) -> int:
-    """How many tiles an even router fills, under which an expert's number of tokens is about Poisson."""
-    mean = problem.slots / problem.experts
+    """How many tiles an even router fills, under which an expert's number of tokens is binomial."""
+    tokens, share = problem.tokens, min(problem.top_k / problem.experts, 1 - 1e-9)
+    mean = tokens * share
     spread = 6 * math.sqrt(mean) + 6
-    counts = range(max(int(mean - spread), 1), int(mean + spread))
-    chances = (math.exp(count * math.log(mean) - mean - math.lgamma(count + 1)) for count in counts)
+    counts = range(max(int(mean - spread), 1), min(int(mean + spread), tokens + 1))
+    chances = (
+        math.exp(_log_choose(tokens, count) + count * math.log(share) + (tokens - count) * math.log1p(-share))
+        for count in counts
+    )
     tiles = sum(chance * ceil_div(count, tile_m) for count, chance in zip(counts, chances, strict=True))
-    return max(round(problem.experts * tiles), 1)
+    return max(round(problem.experts * tiles + 1e-3), 1)  # A tie goes up, since one more tile can cost a wave.
 
 
 def _as_batch(gemm: LinearProblem, tiles: int, tokens: int) -> LinearProblem:
@@ -83,38 +90,36 @@ def _as_batch(gemm: LinearProblem, tiles: int, tokens: int) -> LinearProblem:
     return replace(gemm, batch=tiles, m=tokens, x=replace(gemm.x, strides=(tokens * row, row, column)))
 
 
-def _splits_k_in_vain(problem: LinearProblem, plan: GroupedPlan, chip: Chip) -> bool:
-    """Whether K is cut short although one warp for each tile would fill the chip.
-
-    The cost model, which is fitted to dense GEMMs, takes that for a way to even out the last wave. But a grouped GEMM's
-    CTA loads no weight until it has looked up its expert, so more and shorter ones only lose time.
-    """
-    if not isinstance(plan, Sm80Plan):
-        return False
-    tiles = problem.batch * ceil_div(problem.n, plan.tile_n)
-    is_short = plan.warps > 1 and problem.k < _FEWEST_TURNS * TILE_K * plan.warps
-    return (plan.split_k > 1 or is_short) and tiles >= chip.sms * replace(plan, warps=1).ctas_per_sm
-
-
 def _grouped_plans(problem: LinearProblem, tile_m: int, chip: Chip, alternates: bool = False) -> Iterator[GroupedPlan]:
     """A grouped GEMM's plans. `alternates` says that it takes its rows in turn from a gate half and an up half."""
     one_tile = replace(problem, batch=1, m=tile_m)
     plans: list[GroupedPlan] = [*sm80_gemm.candidates(one_tile, chip), *sm90_gemm.candidates(one_tile, chip)]
+    plans += stream_gemm.grouped_candidates(one_tile, chip)
     for plan in plans:
         grouped = plan.for_experts(problem, alternates) if plan.tile_m == tile_m else None
-        if grouped and not _splits_k_in_vain(problem, grouped, chip):
+        if grouped:
             yield grouped
 
 
 def _grouped_cost(problem: LinearProblem, plan: GroupedPlan, chip: Chip) -> float:
     """The time of a GEMM whose batch is the experts' tiles of tokens."""
-    crowded = isinstance(plan, Sm90Plan) and plan.ctas_per_sm > 1 and plan.tile_m <= Fitted.memory_bound_tokens
-    return cost(problem, plan, chip) * (1 + Fitted.second_cta * crowded)
+    dense = cost(problem, plan, chip)
+    if isinstance(plan, Sm90Plan):
+        return dense * (1 + Fitted.second_cta * (plan.ctas_per_sm > 1 and plan.tile_m <= Fitted.memory_bound_tokens))
+    if isinstance(plan, StreamPlan):
+        waves = max(plan.ctas(problem) / (chip.sms * plan.ctas_per_sm), 1)
+        # The slots of one token are summed by CTAs that know their experts before they wait.
+        looking_up = 0 if plan.tile_m == 1 else Fitted.stream_start + waves * Fitted.stream_look_up
+        return dense * Fitted.streaming + looking_up + waves * (plan.split_k > 1) * Fitted.stream_cluster
+    # A CTA that starts after the first wave loads no weight until it has looked up its expert.
+    ctas_on_sm = problem.batch * ceil_div(problem.n, plan.tile_n) * plan.split_k / chip.sms
+    starting = max(ctas_on_sm - plan.ctas_per_sm, 0) * (Fitted.look_up / plan.ctas_per_sm + Fitted.late_cta)
+    return dense + starting + ctas_on_sm * (plan.split_k - 1) * Fitted.cluster_cta
 
 
 def _scattered_x_cost(problem: LinearProblem, plan: GroupedPlan, indexes_x: bool, chip: Chip) -> float:
     """What `_grouped_cost` leaves out when an expert's tokens are not consecutive rows of x."""
-    if isinstance(plan, Sm80Plan) or plan.convert_x(problem):
+    if not isinstance(plan, Sm90Plan) or plan.convert_x(problem):
         return 0.0
     if indexes_x:
         exposed = max(problem.m - Fitted.hidden_tokens, 0)
@@ -125,8 +130,8 @@ def _scattered_x_cost(problem: LinearProblem, plan: GroupedPlan, indexes_x: bool
 
 def _ways_to_read_x(gemm: LinearProblem, plan: GroupedPlan) -> tuple[bool, ...]:
     """The values of `MoEPlan.indexes_x` that this plan of the first GEMM allows."""
-    if isinstance(plan, Sm80Plan):
-        return (not plan.converts_x,)
+    if not isinstance(plan, Sm90Plan):
+        return (plan.convert_x(gemm) is None,)
     assert isinstance(gemm.x, Dense)
     readable = sm90_gemm.tma_can_read_x(gemm) and gemm.x.strides[1] < _LONGEST_INDEXED_STRIDE
     return (True, False) if readable and plan.multicast == 1 else (False,)
@@ -203,9 +208,11 @@ def _unsorted_family(problem: MoEProblem, chip: Chip) -> Family:
         (_grouped_cost(joined, plan, chip), plan, False)
         for alone in _grouped_plans(second, _TILE_MS[0], chip)
         if alone.split_k == 1 and isinstance(alone, Sm80Plan) and alone.mmas_n <= 2 * alone.warps
-        # Very many clusters run slower than the cost model says, and the narrowest tile doubles their number.
-        if alone.mmas_n > 1 or problem.slots * ceil_div(second.n, alone.tile_n) <= _MOST_NARROW_CTAS_PER_SM * chip.sms
         for plan in [replace(alone, split_k=problem.top_k)]
+    ]
+    down += [
+        (_grouped_cost(joined, plan, chip), plan, False)
+        for plan in stream_gemm.slot_sum_candidates(second, problem.top_k, chip)
     ]
     return Family(False, 0.0, _cheapest_first(gate_up), _cheapest_first(down))
 

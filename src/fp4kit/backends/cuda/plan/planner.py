@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import fields, replace
 
-from fp4kit.backends.cuda import gemv, sm80_gemm, sm90_gemm
+from fp4kit.backends.cuda import gemv, quantize_gemm, sm80_gemm, sm90_gemm, stream_gemm
 from fp4kit.backends.cuda.convert_x import converting_cost
 from fp4kit.backends.cuda.gemm import DENSE, Grouping, gate_rows
 from fp4kit.backends.cuda.jit.launch import Launch
@@ -14,7 +14,7 @@ from fp4kit.backends.cuda.operands import FP8, MMA_ROWS, is_repacked
 from fp4kit.backends.cuda.plan.chip import Chip
 from fp4kit.backends.interface import Dense, LinearProblem
 
-Plan = gemv.GemvPlan | sm80_gemm.Sm80Plan | sm90_gemm.Sm90Plan
+Plan = gemv.GemvPlan | quantize_gemm.QuantizeGemmPlan | sm80_gemm.Sm80Plan | sm90_gemm.Sm90Plan | stream_gemm.StreamPlan
 """One kernel's tiling. It has the methods `cost`, `launch`, and `convert_x` for the launch that must come first."""
 
 # A plan is chosen for the next of these, and serves every M up to it. That bounds the kernels that a weight needs.
@@ -33,6 +33,8 @@ def candidates(problem: LinearProblem, chip: Chip) -> Iterator[Plan]:
     else:
         yield from sm80_gemm.candidates(problem, chip)
         yield from sm90_gemm.candidates(problem, chip)
+        yield from quantize_gemm.candidates(problem, chip)
+        yield from stream_gemm.candidates(problem, chip)
 
 
 def gates_in_epilogue(problem: LinearProblem) -> bool:
@@ -42,9 +44,10 @@ def gates_in_epilogue(problem: LinearProblem) -> bool:
 
 def _gated_candidates(problem: LinearProblem, chip: Chip) -> Iterator[Plan]:
     """The GEMV has no gate."""
-    plans: list[sm80_gemm.Sm80Plan | sm90_gemm.Sm90Plan] = [*sm80_gemm.candidates(problem, chip)]
+    plans: list[sm80_gemm.Sm80Plan | sm90_gemm.Sm90Plan | stream_gemm.StreamPlan]
+    plans = [*sm80_gemm.candidates(problem, chip), *stream_gemm.candidates(problem, chip)]
     # A gate can double the error of the FP8 tensor cores, and the bounds have no room for that.
-    plans += (plan for plan in sm90_gemm.candidates(problem, chip, may_copy_rows=True) if plan.arithmetic != FP8)
+    plans += (plan for plan in sm90_gemm.candidates(problem, chip) if plan.arithmetic != FP8)
     return filter(None, (plan.for_experts(problem, alternates=gate_rows(problem) > 0) for plan in plans))
 
 

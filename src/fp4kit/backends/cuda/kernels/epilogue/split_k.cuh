@@ -71,8 +71,8 @@ struct SplitKReduction {
       const u32 remote = in_cta(shared_address(slot), to / kCtaSplitK);
       UNROLL
       for (int unit = 0; unit < units_of(to); unit++) {
-        send(remote + unit * kThreads * sizeof(Unit), share + unit * kWidth,
-             in_cta(received.address(), to / kCtaSplitK));
+        send_floats<kWidth>(remote + unit * kThreads * sizeof(Unit), share + unit * kWidth,
+                            in_cta(received.address(), to / kCtaSplitK));
       }
     }
   }
@@ -86,19 +86,6 @@ struct SplitKReduction {
       for (int j = 0; j < kWidth; j++) {
         acc[(rank * kShare + unit) * kWidth + j] += part.acc[j];
       }
-    }
-  }
-
-  DEVICE static void send(u32 slot, const float* acc, u32 received) {
-    if constexpr (kWidth == 2) {
-      asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(slot),
-                   "f"(acc[0]), "f"(acc[1]), "r"(received)
-                   : "memory");
-    } else {
-      asm volatile(
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(slot),
-          "f"(acc[0]), "f"(acc[1]), "f"(acc[2]), "f"(acc[3]), "r"(received)
-          : "memory");
     }
   }
 };

@@ -43,6 +43,29 @@ struct Decoder {
     }
   }
 
+  // Returns the same in one register, the first block's in the low half, for lanes to pass around.
+  DEVICE u32 packed_multipliers(u32 scales) const {
+    if constexpr (kMx) {
+      return mx_multiplier(scales);
+    } else if constexpr (kBf16) {
+      const float2 scale = E4m3::unpack(scales);
+      return permute(__float_as_uint(scale.x * 0x1p118f), __float_as_uint(scale.y * 0x1p118f), 0x7632);
+    } else {
+      return Fp16::multiply(E4m3::widen(scales), Fp16::power_of_two(6));
+    }
+  }
+
+  // This costs no instruction, since a packed multiply can take either half of a register twice.
+  DEVICE static Multipliers unpack(u32 packed) {
+    Multipliers both{packed, packed};
+    if constexpr (!kMx) {
+      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; mov.b32 %0, {low, low}; mov.b32 %1, {high, high}; }"
+          : "=r"(both.first_block), "=r"(both.second_block)
+          : "r"(packed));
+    }
+    return both;
+  }
+
   // Decodes pair j of word `word_index` of a chunk.
   template <typename Nibbles>
   DEVICE static u32 pair(u32 word, int word_index, int j, Multipliers multipliers) {

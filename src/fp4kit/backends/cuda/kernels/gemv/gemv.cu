@@ -32,52 +32,52 @@ struct Params {
   i64 prefetching_ctas;
 };
 
-// Returns the doubled magnitudes of the positive codes among the low four nibbles. A negative code gives 0, because its
-// sign bit makes `permute` spread the sign of a positive byte.
-DEVICE u32 doubled_positives(u32 nibbles) {
+// Looks up nibbles 4 * half to 4 * half + 3 in a table of eight bytes below 128. A negative code gives 0, because its
+// sign bit makes `permute` spread the top bit of a byte.
+DEVICE u32 look_up_positives(u32 low_bytes, u32 high_bytes, u32 word, int half) {
   // threadIdx.y is 0. It keeps this half of the table in a register, which the compiler would otherwise refill each
   // time.
-  return permute(0x03020100 + threadIdx.y, 0x0c080604, nibbles);
+  return permute(low_bytes + threadIdx.y, high_bytes, half ? high_half(word) : word);
 }
 
-constexpr u32 kNibbleSigns = 0x88888888;
+DEVICE int doubled_positives(u32 word, int half) {
+  return look_up_positives(0x03020100, 0x0c080604, word, half);
+}
 
-// This holds a chunk of the vector as signed bytes for dp4a, once as it is and once negated. Doubled E2M1 values are
-// small integers.
+// This holds a chunk of the vector as signed bytes for dp4a. Doubled E2M1 values are small integers.
 struct IntegerChunk {
-  int same[2 * kChunkWords];
-  int negated[2 * kChunkWords];
+  int quadrupled[2 * kChunkWords];
   float2 scales;
 
+  // Doubling once more makes a negative value's byte even, so that a table can hold its half.
   DEVICE explicit IntegerChunk(const PackedChunk& chunk) : scales(X::Format::unpack_scales(chunk.scales)) {
-    constexpr u32 kNoBorrow = 0x80808080;
     UNROLL
     for (int i = 0; i < 2 * kChunkWords; i++) {
-      const u32 positive = doubled_positives(chunk.words[i / 2] >> (i % 2 * 16));
-      const u32 negative = doubled_positives((chunk.words[i / 2] ^ kNibbleSigns) >> (i % 2 * 16));
-      same[i] = (positive + kNoBorrow - negative) ^ kNoBorrow;
-      negated[i] = (negative + kNoBorrow - positive) ^ kNoBorrow;
+      const u32 word = chunk.words[i / 2];
+      quadrupled[i] = look_up_positives(0x06040200, 0x18100c08, word, i % 2) +
+                      2 * look_up_positives(0x7d7e7f00, 0x74787a7c, word ^ E2m1::kSigns, i % 2);
     }
   }
 
   DEVICE float add_product(const PackedChunk& weights, float sum) const {
-    // Counting from the bits of a float whose last place is worth 1/4 converts the sum and undoes both doublings.
-    constexpr float kOrigin = 0x1.8p21f;
+    // Counting from the bits of a float whose last place is worth 1/8 converts a sum and undoes the doublings.
+    constexpr float kOrigin = 0x1.8p20f;
     constexpr int kBlockWords = kChunkWords / Weight::Format::kChunkBlocks;
     const float2 weight_scales = Weight::Format::unpack_scales(weights.scales);
     UNROLL
     for (int block = 0; block < Weight::Format::kChunkBlocks; block++) {
-      int dot = __float_as_int(kOrigin);
+      int of_positives = __float_as_int(kOrigin);
+      int of_negatives = __float_as_int(kOrigin);
       UNROLL
       for (int i = 2 * block * kBlockWords; i < 2 * (block + 1) * kBlockWords; i++) {
         const u32 word = weights.words[i / 2];
-        dot = __dp4a(int(doubled_positives(word >> (i % 2 * 16))), same[i], dot);
-        dot = __dp4a(int(doubled_positives((word ^ kNibbleSigns) >> (i % 2 * 16))), negated[i], dot);
+        of_positives = __dp4a(doubled_positives(word, i % 2), quadrupled[i], of_positives);
+        of_negatives = __dp4a(doubled_positives(word ^ E2m1::kSigns, i % 2), quadrupled[i], of_negatives);
       }
       const float weight_scale = block ? weight_scales.y : weight_scales.x;
       const float x_scale = block ? scales.y : scales.x;
       const float scale = kSame<Weight::Format, Mxfp4> ? finite_product(weight_scale, x_scale) : weight_scale * x_scale;
-      sum = fmaf(__int_as_float(dot) - kOrigin, scale, sum);
+      sum = fmaf(__int_as_float(of_positives) - __int_as_float(of_negatives), scale, sum);
     }
     return sum;
   }

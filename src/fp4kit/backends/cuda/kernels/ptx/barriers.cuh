@@ -57,6 +57,21 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
+  // Arrives when this thread's copy_async calls have landed.
+  DEVICE void arrive_after_async_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  DEVICE bool has_completed(u32 parity) const {
+    u32 done;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done;
+  }
+
   DEVICE void wait(u32 parity) {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -66,3 +81,18 @@ struct Barrier {
         : "memory");
   }
 };
+
+// Writes to another CTA's shared memory, and counts the bytes on a Barrier there. Both addresses come from `in_cta`.
+template <int kWidth>
+DEVICE void send_floats(u32 slot, const float* values, u32 received) {
+  if constexpr (kWidth == 2) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(slot),
+                 "f"(values[0]), "f"(values[1]), "r"(received)
+                 : "memory");
+  } else {
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(slot),
+        "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(received)
+        : "memory");
+  }
+}

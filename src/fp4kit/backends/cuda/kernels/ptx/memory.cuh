@@ -95,6 +95,13 @@ DEVICE void load_shared(u32 (&words)[kWords], u32 address) {
   }
 }
 
+DEVICE void load_shared_vector(u32* words, u32 address) {
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
 DEVICE u32 shared_address(const void* pointer) {
   return u32(__cvta_generic_to_shared(pointer));
 }

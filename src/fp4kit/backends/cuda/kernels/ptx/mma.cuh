@@ -31,3 +31,10 @@ DEVICE void load_matrices(u32 (&words)[4], u32 address) {
                : "r"(address)
                : "memory");
 }
+
+// This is the reverse of load_matrices, and needs sm_90.
+DEVICE void store_matrices(u32 address, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}

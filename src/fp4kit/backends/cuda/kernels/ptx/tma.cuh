@@ -44,6 +44,24 @@ DEVICE void copy_bulk(void* destination, const void* source, int bytes, Barrier&
                : "memory");
 }
 
+// This is the policy that `createpolicy.fractional.L2::evict_first` makes. Bytes that are read once should leave L2
+// before the activations, the code and the launches of the kernels around them do.
+constexpr u64 kEvictFirst = 0x12f0000000000000;
+
+// These two are for bytes that are read once.
+DEVICE void stream_bulk(void* destination, const void* source, int bytes, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(destination)),
+      "l"(source), "r"(bytes), "r"(done.address()), "l"(kEvictFirst)
+      : "memory");
+}
+
+DEVICE void prefetch_stream(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes),
+               "l"(kEvictFirst));
+}
+
 // Copies 16 bytes, or writes 16 zeros unless `present`. Barrier::include_async_copies waits for them.
 DEVICE void copy_async(u32 destination, const void* source, bool present) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
@@ -51,6 +69,21 @@ DEVICE void copy_async(u32 destination, const void* source, bool present) {
                : "memory");
 }
 
+DEVICE void await_async_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
 DEVICE void copy_word_async(u32 destination, const void* source) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(destination), "l"(source) : "memory");
+}
+
+// A warp can also wait for its own copy_async calls without a Barrier. Those since the last commit form a group.
+DEVICE void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int kStillRunning>
+DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillRunning) : "memory");
+  __syncwarp();
 }

@@ -27,7 +27,7 @@ def timed_problems(path):
     times = read_times(path)
     for problem in PROBLEMS:
         known = times.get(str(problem))
-        if known and (plans := [plan for plan in problem.plans() if problem.plan_name(plan) in known]):
+        if known and (plans := problem.plans_named(known)):
             yield problem, plans, torch.tensor([known[problem.plan_name(plan)] for plan in plans]).double().log()
 
 

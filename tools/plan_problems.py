@@ -1,6 +1,7 @@
 """The problems whose plans `time_plans.py` times and `fit_costs.py` fits, and the file that holds their times."""
 
 import functools
+import itertools
 import json
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from fp4kit.backends.cuda.moe import MoELaunches
 from fp4kit.backends.cuda.operands import Arithmetic
 from fp4kit.backends.cuda.plan.chip import H100
-from fp4kit.backends.cuda.plan.moe_planner import choose_moe_plan, families, moe_cost
+from fp4kit.backends.cuda.plan.moe_planner import families, moe_cost
 from fp4kit.backends.cuda.plan.planner import candidates, choose_plan, cost, plan_launches
 from fp4kit.bench.harness.moe_workloads import Layer
 from fp4kit.bench.suites import headline, layers, moe
@@ -18,15 +19,20 @@ from support.moe_plans import large_problem
 TIMES = Path(__file__).with_name("plan_times.jsonl")
 
 OTHER_SHAPES = ((2880, 2880), (5120, 2880), (1536, 5120), (3584, 2048), (8192, 8192), (3584, 18944))
-OTHER_LAYERS = (Layer("qwen3-30b", 128, 8, 2048, 768),)
+LAYERS = (moe.LAYERS["gpt-oss-20b"], Layer("qwen3-30b", 128, 8, 2048, 768), moe.LAYERS["deepseek"])
+SMALL_SHAPES = ((1024, 1024), (4096, 1024), (8192, 768), (1024, 8192), (6144, 4096))  # These suit quantize_gemm.
 # No fit may see these, so that the loss on them is what a new model can expect.
 UNSEEN_SHAPES = ((3072, 8192), (9216, 3072), (5120, 13824), (21504, 5376))
+UNSEEN_SMALL_SHAPES = ((2048, 2048), (3072, 3072))
 UNSEEN_LAYERS = (Layer("olmoe", 64, 8, 2048, 1024), Layer("qwen1.5-moe", 60, 4, 2048, 1408))
 
 PREPARED = (("mxfp4", "tiled_tight"), ("nvfp4", "tiled"))
 TOKENS = (1, 8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 448, 576, 768, 1280)
 FP8_TOKENS = (16, 64, 160, 224, 256, 448, 576, 768, 1024)
 FEW_TOKENS = (1, 4, 16, 64, 256, 1024)
+MOE_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
+
+HOPELESS = 1.35  # No plan is timed that costs this many times as much as the cheapest.
 
 
 def _gemm_name(plan):
@@ -35,8 +41,25 @@ def _gemm_name(plan):
     return f"{type(plan).__name__.removesuffix('Plan')}:{','.join(settings)}"
 
 
+def _gemm_kernel(plan):
+    return type(plan), getattr(plan, "uses_wgmma", None)
+
+
 def _gemm_kind(plan):
-    return type(plan), *(getattr(plan, name, None) for name in ("arithmetic", "tile_n", "tile_m"))
+    return _gemm_kernel(plan), *(
+        getattr(plan, name, None) for name in ("arithmetic", "tile_n", "tile_m", "ctas_per_sm")
+    )
+
+
+def _varied(costed, cheapest, kinds):
+    """The cheapest few entries, and the cheapest of each kernel and of some kinds. Each is (cost, plan, ...)."""
+    ranked = sorted(costed, key=lambda entry: entry[0])
+    by_kernel, by_kind = {}, {}
+    for entry in ranked:
+        if entry[0] < HOPELESS * ranked[0][0]:
+            by_kernel.setdefault(_gemm_kernel(entry[1]), entry)
+            by_kind.setdefault(_gemm_kind(entry[1]), entry)
+    return list(dict.fromkeys((*ranked[:cheapest], *by_kernel.values(), *itertools.islice(by_kind.values(), kinds))))
 
 
 @dataclass(frozen=True)
@@ -47,7 +70,6 @@ class Dense:
     is_unseen: bool = False
 
     plan_name = staticmethod(_gemm_name)
-    kind = staticmethod(_gemm_kind)
 
     def __str__(self):
         return str(self.case)
@@ -60,11 +82,13 @@ class Dense:
     def problem(self):
         return self.case.problem()
 
-    def chosen(self):
-        return choose_plan(self.problem, H100)
+    def promising_plans(self):
+        """The planner's choice comes first."""
+        varied = _varied(((self.cost(plan), plan) for plan in candidates(self.problem, H100)), cheapest=4, kinds=6)
+        return list(dict.fromkeys((choose_plan(self.problem, H100), *(plan for _, plan in varied))))
 
-    def plans(self):
-        return list(candidates(self.problem, H100))
+    def plans_named(self, names):
+        return [plan for plan in candidates(self.problem, H100) if self.plan_name(plan) in names]
 
     def cost(self, plan):
         return cost(self.problem, plan, H100)
@@ -95,16 +119,29 @@ class Mixture:
         sizes = layer.experts, layer.top_k, layer.hidden, layer.intermediate
         return large_problem(self.tokens, *sizes, self.format, layer.gate)
 
-    def chosen(self):
-        return choose_moe_plan(self.problem, H100)
+    def promising_plans(self):
+        """The planner's choice comes first. Each other plan differs from its family's cheapest in one GEMM."""
+        ranked, plans = sorted(families(self.problem, H100), key=lambda family: family.cost)[:3], []
+        for place, family in enumerate(each for each in ranked if each.cost < HOPELESS * ranked[0].cost):
+            first, second = (
+                _varied(each, 1 if place else 3, 2 if place else 6) for each in (family.gate_up, family.down)
+            )
+            plans += (family.plan(gate_up=family.gate_up.index(entry)) for entry in first)
+            plans += (family.plan(down=family.down.index(entry)) for entry in second)
+        return list(dict.fromkeys(plans))
 
-    def plans(self):
-        """Every plan of each GEMM, once. Those of one rank go together, so that a time tells of two."""
-        return [
-            family.plan(min(rank, len(family.gate_up) - 1), min(rank, len(family.down) - 1))
-            for family in families(self.problem, H100)
-            for rank in range(max(len(family.gate_up), len(family.down)))
-        ]
+    def plans_named(self, names):
+        plans = []
+        for family in families(self.problem, H100):
+            firsts = {
+                (f"{family.sorts:d}{by_index:d}", _gemm_name(plan)): i
+                for i, (_, plan, by_index) in enumerate(family.gate_up)
+            }
+            seconds = {_gemm_name(plan): i for i, (_, plan, _) in enumerate(family.down)}
+            for flags, first, second in map(str.split, names):
+                if (flags, first) in firsts and second in seconds:
+                    plans.append(family.plan(firsts[flags, first], seconds[second]))
+        return plans
 
     def cost(self, plan):
         return moe_cost(self.problem, plan, H100)
@@ -116,20 +153,21 @@ class Mixture:
     def plan_name(plan):
         return f"{plan.sorts:d}{plan.indexes_x:d} {_gemm_name(plan.gate_up)} {_gemm_name(plan.down)}"
 
-    @staticmethod
-    def kind(plan):
-        return plan.sorts, plan.indexes_x, _gemm_kind(plan.gate_up), _gemm_kind(plan.down)
-
 
 def _dense(shapes, tokens, is_unseen=False):
     return (Dense(Case(m, *shape, *PREPARED[i % 2]), is_unseen) for i, shape in enumerate(shapes) for m in tokens)
 
 
-def _mixtures(each_layer, is_unseen=False):
+def _quantizing(shapes, is_unseen=False):
+    cases = (Case(m, n, k, activations="mxfp4") for n, k in shapes for m in (8, 32, 64, 256))
+    return (Dense(case, is_unseen) for case in cases)
+
+
+def _mixtures(each_layer, all_tokens, is_unseen=False):
     return (
         Mixture(layer, PREPARED[i % 2][0], tokens, is_unseen)
         for i, layer in enumerate(each_layer)
-        for tokens in FEW_TOKENS
+        for tokens in all_tokens
     )
 
 
@@ -137,10 +175,12 @@ PROBLEMS = (
     *(Dense(Case(m, n, k, "mxfp4", "aiter", "mxfp4")) for m, n, k in headline.MM_SHAPES),
     *_dense((*layers.SHAPES, *OTHER_SHAPES), TOKENS),
     *(Dense(Case(m, n, k, "mxfp4", "aiter", "mxfp4")) for n, k in OTHER_SHAPES[:4] for m in (16, 48, 128)),
+    *_quantizing(SMALL_SHAPES),
     *(Dense(Case(m, n, k, *PREPARED[0], "fp8")) for n, k in (*layers.SHAPES, *OTHER_SHAPES[::4]) for m in FP8_TOKENS),
-    *_mixtures((moe.LAYERS["gpt-oss-20b"], moe.LAYERS["deepseek"], *OTHER_LAYERS)),
+    *_mixtures(LAYERS, MOE_TOKENS),
     *_dense(UNSEEN_SHAPES, FEW_TOKENS, is_unseen=True),
-    *_mixtures(UNSEEN_LAYERS, is_unseen=True),
+    *_quantizing(UNSEEN_SMALL_SHAPES, is_unseen=True),
+    *_mixtures(UNSEEN_LAYERS, FEW_TOKENS, is_unseen=True),
 )
 
 

@@ -33,8 +33,6 @@ from support.cases import PREPARED_SCALES, Operands, describe
 from support.makers import in_layout
 
 GPU = torch.device("cuda", 0)
-CHEAPEST, HOPELESS = 4, 1.35  # Beyond the cheapest plans, one of each other kind unless it costs this much more.
-OTHER_KINDS = 6
 AGREEMENT = 0.02  # Of each plan's rows with the chosen plan's. The tests hold the plans to the contract itself.
 GRAPH_US, REPLAYS = 300, 3  # These are less than a benchmark takes, since the fit averages over many times.
 WEIGHTS_KEPT = 32
@@ -45,15 +43,6 @@ GROUPS = {
     "moe": lambda problem: isinstance(problem, Mixture) and not problem.is_unseen,
     "unseen": lambda problem: problem.is_unseen,
 }
-
-
-def promising_plans(problem):
-    """The planner's choice comes first."""
-    ranked, kinds = sorted(problem.plans(), key=problem.cost), {}
-    for plan in ranked:
-        if problem.cost(plan) < HOPELESS * problem.cost(ranked[0]):
-            kinds.setdefault(problem.kind(plan), plan)
-    return list(dict.fromkeys((problem.chosen(), *ranked[:CHEAPEST], *itertools.islice(kinds.values(), OTHER_KINDS))))
 
 
 @functools.lru_cache(WEIGHTS_KEPT)
@@ -115,7 +104,7 @@ def compiled(problems, pool):
     start_build = functools.cache(lambda source: pool.submit(build, source, H100.target))
 
     def start(problem):
-        plans = promising_plans(problem)
+        plans = problem.promising_plans()
         return problem, plans, [start_build(launch.source) for plan in plans for launch in problem.launches(plan)]
 
     started = map(start, problems)

@@ -94,12 +94,18 @@ def test_bad_input_is_refused(run, ratios, options):
 
 
 def test_the_times_of_real_plans_come_back_from_the_file(tool, tmp_path):
-    files, timer = (importlib.import_module(name) for name in ("plan_problems", "time_plans"))
+    files = importlib.import_module("plan_problems")
     assert len(set(map(str, files.PROBLEMS))) == len(files.PROBLEMS)
     written = {}
     for problem in (files.PROBLEMS[0], files.PROBLEMS[-1]):
-        written[problem] = {plan: 1.0 + rank for rank, plan in enumerate(timer.promising_plans(problem))}
+        written[problem] = {plan: 1.0 + rank for rank, plan in enumerate(problem.promising_plans())}
         files.append_times(tmp_path / "times", problem, written[problem])
     for problem, plans, times in tool.timed_problems(tmp_path / "times"):
         assert dict(zip(plans, times.exp().tolist(), strict=True)) == pytest.approx(written.pop(problem))
     assert not written
+
+
+def test_the_kept_times_cover_every_problem_and_the_planner_chooses_well_among_them(tool):
+    timed = list(tool.timed_problems(tool.TIMES))
+    assert len(timed) == len(tool.PROBLEMS)
+    assert sum(tool.losses_of(timed)) / len(timed) < math.log(1.02)

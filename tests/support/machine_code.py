@@ -105,7 +105,7 @@ def _still_read(instruction, read):
 
 def _successors(instruction, following, everywhere):
     conditional = instruction.predicated or len(instruction.operands) > 1
-    if instruction.name in ("BRX", "JMX"):
+    if instruction.name in ("BRX", "BRXU", "JMX", "JMXU"):
         yield from everywhere
     if instruction.name in ("BRA", "CALL"):
         yield int(instruction.operands[-1], 16)

@@ -52,6 +52,10 @@ sanitize: $(VENV)/.dev
 	$(BIN)/python tools/sanitize.py --precompile
 	$(SANITIZER) $(SANITIZER_OPTIONS) --tool memcheck $(BIN)/python tools/sanitize.py $(ARGS)
 	$(SANITIZER) $(SANITIZER_OPTIONS) --tool racecheck $(BIN)/python tools/sanitize.py $(ARGS)
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) $(SANITIZER_OPTIONS) --tool $$tool \
+			$(BIN)/python -m pytest -m gpu tests/cuda/test_gates_and_groups.py || exit; \
+	done
 
 # Python has no sanitizer of its own, so the runtime is loaded first, with the C++ one whose exceptions it intercepts.
 sanitize-cpu: $(VENV)/.dev

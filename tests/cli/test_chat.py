@@ -160,6 +160,7 @@ def test_a_chat_on_a_golden_checkpoint_equals_fresh_replies(chat, tmp_path, name
         ("llama", {}, [6, 6, 9]),
         ("llama", {"template": REWRITING}, [6, 9, 12]),
         ("llama", {"settings": {"repetition_penalty": 2.0}}, [6, 6, 9]),
+        ("llama", {"sliding_window": 64}, [6, 6, 9]),
         ("mistral", SLIDING, [6, 6, 9]),
         ("llama4_text", {"attention_chunk_size": 4, "intermediate_size_mlp": 96}, [6, 6, 9]),
         # The rest must run the whole conversation in each turn.
@@ -167,6 +168,7 @@ def test_a_chat_on_a_golden_checkpoint_equals_fresh_replies(chat, tmp_path, name
         ("nemotron_h", {}, [6, 16, 29]),
         ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}, [6, 16, 29]),
         ("llama", {"rope_parameters": LONG_ROPE}, [6, 16, 29]),
+        ("llama", SLIDING, [6, 16, 29]),
         ("llama", {"is_causal": False}, [6, 16, 29]),
         ("roformer", {"embedding_size": 64}, [6, 16, 29]),
         ("llama", {"settings": {"cache_implementation": "static"}}, [6, 16, 29]),

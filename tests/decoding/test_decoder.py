@@ -143,6 +143,8 @@ def test_a_step_that_waits_for_the_device_runs_eagerly_and_says_so():
         ("mixtral", {}, {}, "experts"),
         ("llama", {"is_causal": False}, {}, "not causal"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, {}, "rotary"),
+        ("llama", {"sliding_window": 4}, {}, "sliding window"),
+        ("mixtral", WINDOWS, {}, "sliding window"),
         ("llama", {}, {"use_cache": False}, "cache off"),
         ("llama", {}, {"prefill_chunk_size": 4}, "prefill_chunk_size"),
     ],

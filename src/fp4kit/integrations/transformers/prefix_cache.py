@@ -65,7 +65,17 @@ def runs_in_parts(model: Any) -> bool:
         type(model).prepare_inputs_for_generation is usual
         and _is_causal(model)
         and not any(map(_has_shifting_positions, model.modules()))
+        and not has_stray_window(model.config.get_text_config())
     )
+
+
+def has_stray_window(config: Any) -> bool:
+    """transformers' cache follows these settings even in an architecture that lacks them, whose masks do not."""
+    window, context = getattr(config, "sliding_window", None), getattr(config, "max_position_embeddings", None)
+    if not isinstance(window, int) or (context is not None and window >= context):
+        return False
+    names = "sliding_window", "layer_types"
+    return any(getattr(config, name, None) and not hasattr(type(config), name) for name in names)
 
 
 def _is_causal(model: Any) -> bool:

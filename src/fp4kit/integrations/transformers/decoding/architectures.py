@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp4kit.integrations.transformers.parallel_layers import is_sharded
-from fp4kit.integrations.transformers.prefix_cache import runs_in_parts
+from fp4kit.integrations.transformers.prefix_cache import has_stray_window, runs_in_parts
 from fp4kit.nn.packed import has_packed_layers
 
 
@@ -56,6 +56,7 @@ def refusal(model: Any) -> str | None:
         "the model is shared among processes": is_sharded(model),
         "the generation config turns the cache off": settings.use_cache is False,
         f"the generation config sets {' and '.join(asked)}": asked,
+        "its config sets a sliding window that the architecture follows only in part": has_stray_window(config),
         "its attention is not causal, or its rotary positions depend on the text's length": not runs_in_parts(model),
         "its attention is chunked": getattr(config, "attention_chunk_size", None) or layer_types - _LAYER_TYPES,
         "its experts are not packed": not all(map(has_packed_layers, experts)),

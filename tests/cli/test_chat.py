@@ -229,6 +229,25 @@ def test_the_token_that_ends_a_reply_stays_out_of_the_history(save, chat, tmp_pa
     assert "reached" not in chat(LINES[:1]).err
 
 
+@pytest.mark.parametrize("capturing", [(), ("cpu",)], ids=["eager", "static"])
+@pytest.mark.parametrize("ends", [None, 0, [0, 1]])
+def test_the_tokenizers_end_ends_a_turn_but_not_a_raw_text(save, chat, tmp_path, monkeypatch, capturing, ends):
+    monkeypatch.setattr(replies, "CAPTURING_DEVICES", capturing)
+    save(settings={"eos_token_id": ends})
+    whole = chat([], LINES[0]).replies[0]
+    with editing_json(tmp_path / "tokenizer_config.json") as config:
+        config["eos_token"] = whole[2]
+    result = chat([], LINES[0])
+    assert f"{whole.index(whole[2]) + 1} tokens in" in result.err and "reached" not in result.err
+    assert f"{COUNT} tokens in" in chat([], f"w1 {LINES[0]} w3 w2", "--raw").err
+
+
+def test_a_single_reply_that_is_cut_short_says_so(save, chat):
+    save()
+    assert "reached --max-tokens" in chat([], "w5").err
+    assert "reached the end of the context" in chat([], "w6 " * 59).err
+
+
 def test_only_the_final_channel_goes_into_the_history(save, chat, tmp_path, monkeypatch):
     save()
     letters = Tokenizer(models.BPE({letter: i for i, letter in enumerate("abcdefghijklmnopqrstuvwxyz")}, []))

@@ -54,9 +54,6 @@ def chat(replier: Replier) -> None:
             reply = replier.reply(tokens, cache, is_stopped)
             if is_stopped():
                 note("The reply was stopped.")
-            elif len(reply) == replier.room_after(tokens) and not _ends_by_itself(replier, reply):
-                limit = "--max-tokens" if len(reply) == replier.max_tokens else "the end of the context"
-                note(f"The reply reached {limit}.")
             if replier.uses_template:
                 history += [{"role": "user", "content": line}, {"role": "assistant", "content": _text(replier, reply)}]
 
@@ -74,14 +71,9 @@ def _fit(replier: Replier, history: list[Message], line: str) -> tuple[list[Mess
     return kept, tokens
 
 
-def _ends_by_itself(replier: Replier, reply: list[int]) -> bool:
-    ends = replier.model.generation_config.eos_token_id
-    return reply[-1] in (ends if isinstance(ends, list) else [ends])
-
-
 def _text(replier: Replier, reply: list[int]) -> str:
     """The reply as the template takes it, which adds its own marks around a turn."""
-    if _ends_by_itself(replier, reply):
+    if reply[-1] in replier.end_tokens:
         reply = reply[:-1]
     if CHANNEL in replier.tokenizer.get_added_vocab():
         mark = replier.tokenizer(FINAL_CHANNEL, add_special_tokens=False).input_ids

@@ -77,6 +77,15 @@ class Replier:
     def context(self) -> int | None:
         return options.context_limit(self.model)
 
+    @property
+    def end_tokens(self) -> list[int]:
+        """A tuned model's config often names only the base model's end, and its tokenizer the end of a turn."""
+        named = self.model.generation_config.eos_token_id
+        ends = list(named) if isinstance(named, list) else [named]
+        if self.uses_template:
+            ends.insert(0, self.tokenizer.eos_token_id)
+        return [end for end in dict.fromkeys(ends) if end is not None]
+
     def encode(self, prompt: str, history: Sequence[Message] = ()) -> list[int]:
         prompt = prompt.encode(errors="replace").decode()  # Bytes of another encoding reach Python as lone surrogates.
         if self.uses_template:
@@ -110,6 +119,8 @@ class Replier:
         seconds = time.perf_counter() - start
         if self.speaks:
             note(f"{len(reply)} tokens in {seconds:.1f} s, {len(reply) / seconds:.1f} a second")
+            if len(reply) == room and reply[-1] not in self.end_tokens:
+                note(f"The reply reached {'--max-tokens' if room == self.max_tokens else 'the end of the context'}.")
         return reply
 
     def _decode(
@@ -119,6 +130,8 @@ class Replier:
         _keep_to_plain_decoding(self.model.generation_config)
         settings: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
         settings |= {"max_new_tokens": room, "tokenizer": self.tokenizer}  # It finds the checkpoint's stop strings.
+        if self.tokenizer.eos_token_id in self.end_tokens:
+            settings["eos_token_id"] = self.end_tokens
         if self.temperature >= LEAST_TEMPERATURE:
             settings |= {"do_sample": True, "temperature": self.temperature}
         if is_stopped is not None:

@@ -260,6 +260,24 @@ def test_only_the_final_channel_goes_into_the_history(save, chat, tmp_path, monk
     assert chat(["ask", "more"]).status == 0 and prompts == ["ask", "askyesmore"]
 
 
+def test_streaming_loses_no_punctuation_to_a_tokenizer_that_cleans_up_spaces(save, chat, tmp_path):
+    save(settings={"sequence_bias": [[[5, 6], 100.0], [[6, 7], 100.0], [[7, 5], 100.0]]})
+    pieces = {5: "a", 6: " ", 7: "."}
+    letters = Tokenizer(models.WordLevel({pieces.get(i, f"w{i}"): i for i in range(VOCABULARY)}, unk_token="w0"))
+    letters.pre_tokenizer, letters.decoder = pre_tokenizers.WhitespaceSplit(), decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, clean_up_tokenization_spaces=True)
+    tokenizer.save_pretrained(tmp_path)
+    assert chat([], "w1 .", "--raw").replies == [["a", ".a"]]
+
+
+def test_transformers_does_not_warn_of_lengths_that_the_command_sees_to(save, chat, tmp_path, monkeypatch, caplog):
+    save(settings={"max_length": 20})
+    with editing_json(tmp_path / "tokenizer_config.json") as config:
+        config["model_max_length"] = 2
+    monkeypatch.setattr(transformers.logging.get_logger(), "propagate", True)
+    assert chat(LINES, "--raw").status == 0 and "length" not in caplog.text
+
+
 def test_piped_lines_may_be_blank_or_come_from_windows_or_hold_any_bytes(save, chat, tmp_path):
     save()
     piped = io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfw5\r\n\n  \nw7 \xff"), encoding="utf-8", newline="\n")

@@ -96,7 +96,7 @@ class Replier:
                 raise CommandError(f"{error}; --raw goes without it") from error
             if not tokens:
                 raise CommandError("the chat template gave no tokens; --raw goes without it")
-        elif not (tokens := self.tokenizer(prompt).input_ids):
+        elif not (tokens := self.tokenizer(prompt, verbose=False).input_ids):
             raise CommandError("the prompt has no tokens")
         options.require_known_tokens(self.model, torch.tensor(tokens), self.folder)
         return tokens
@@ -146,7 +146,9 @@ class Replier:
         return reply
 
     def _streamer(self, skip_prompt: bool) -> Any:
-        return import_transformers().TextStreamer(self.tokenizer, skip_prompt=skip_prompt, skip_special_tokens=True)
+        # Cleaning up takes back a space that is printed already, and the streamer then skips a character.
+        decoding = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return import_transformers().TextStreamer(self.tokenizer, skip_prompt=skip_prompt, **decoding)
 
     def _decode_eagerly(self, tokens: list[int], cache: PrefixCache | None, settings: dict[str, Any]) -> list[int]:
         if cache is not None:
@@ -180,5 +182,6 @@ def _keep_to_plain_decoding(settings: Any) -> None:
     for name in OTHER_SEARCHES:
         if hasattr(settings, name):
             setattr(settings, name, None)
+    settings.max_length = None  # --max-tokens overrides it, of which transformers would warn before each reply.
     if str(settings.cache_implementation).startswith(OTHER_CACHES):
         settings.cache_implementation = settings.cache_config = None

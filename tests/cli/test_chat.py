@@ -25,6 +25,7 @@ TEMPLATE = "{% for m in messages %}{{ 'w1' if m.role == 'user' else 'w2' }} {{ m
 REWRITING = TEMPLATE.replace("m.content", "m.content if m.role == 'user' else 'w0 ' ~ m.content.split()[2:]|join(' ')")
 LINES = ["w5 w9 w11", "w7", "w20 w21 w22 w23"]
 COUNT = 5
+REASONING = "<|channel|>analysis<|message|>hm"
 SLIDING = {"sliding_window": 4}
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -248,16 +249,17 @@ def test_a_single_reply_that_is_cut_short_says_so(save, chat):
     assert "reached the end of the context" in chat([], "w6 " * 59).err
 
 
-def test_only_the_final_channel_goes_into_the_history(save, chat, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("said", "kept"), [(f"{REASONING}{FINAL_CHANNEL}yes", "yes"), (REASONING, ""), ("yes", "yes")])
+def test_only_the_final_channel_goes_into_the_history(save, chat, tmp_path, monkeypatch, said, kept):
     save()
     letters = Tokenizer(models.BPE({letter: i for i, letter in enumerate("abcdefghijklmnopqrstuvwxyz")}, []))
     letters.decoder = decoders.Fuse()
     letters.add_special_tokens(["<|channel|>", "<|message|>"])
     template = "{% for m in messages %}{{ m.content }}{% endfor %}"
     transformers.PreTrainedTokenizerFast(tokenizer_object=letters, chat_template=template).save_pretrained(tmp_path)
-    reply, prompts = letters.encode(f"<|channel|>analysis<|message|>hm{FINAL_CHANNEL}yes").ids, []
+    reply, prompts = letters.encode(said).ids, []
     monkeypatch.setattr(Replier, "_decode", lambda _, tokens, *rest: prompts.append(letters.decode(tokens)) or reply)
-    assert chat(["ask", "more"]).status == 0 and prompts == ["ask", "askyesmore"]
+    assert chat(["ask", "more"]).status == 0 and prompts == ["ask", f"ask{kept}more"]
 
 
 def test_streaming_loses_no_punctuation_to_a_tokenizer_that_cleans_up_spaces(save, chat, tmp_path):

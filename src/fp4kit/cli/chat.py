@@ -75,10 +75,10 @@ def _text(replier: Replier, reply: list[int]) -> str:
     """The reply as the template takes it, which adds its own marks around a turn."""
     if reply[-1] in replier.end_tokens:
         reply = reply[:-1]
-    if CHANNEL in replier.tokenizer.get_added_vocab():
+    if replier.tokenizer.get_added_vocab().get(CHANNEL) in reply:
         mark = replier.tokenizer(FINAL_CHANNEL, add_special_tokens=False).input_ids
-        start = max((i + len(mark) for i in range(len(reply)) if reply[i : i + len(mark)] == mark), default=0)
-        reply = reply[start:]
+        starts = (i + len(mark) for i in range(len(reply)) if reply[i : i + len(mark)] == mark)
+        reply = reply[max(starts, default=len(reply)) :]  # A reply that is cut short may hold only reasoning.
     return str(replier.tokenizer.decode(reply, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 

@@ -76,10 +76,11 @@ struct Packed : RowOf<kLength> {
     return scales + Scales::column_offset(chunk * Format::kChunkBlocks);
   }
 
+  template <Reuse kReuse = Reuse::Often>
   DEVICE u32 load_scales(int chunk) const {
     u32 bytes;
     if (Packed::is_whole(chunk)) {
-      load_bytes<Format::kChunkBlocks, Scales::kAlignment, Scales::kByteStride>(&bytes, scales_of(chunk));
+      load_bytes<Format::kChunkBlocks, Scales::kAlignment, Scales::kByteStride, kReuse>(&bytes, scales_of(chunk));
     } else {
       load_bytes<1, 1>(&bytes, scales_of(chunk));
     }
@@ -100,7 +101,7 @@ struct Packed : RowOf<kLength> {
   DEVICE PackedChunk load(int chunk) const {
     PackedChunk loaded{};
     load_codes<kReuse>(loaded.words, chunk);
-    loaded.scales = load_scales(chunk);
+    loaded.scales = load_scales<kReuse>(chunk);
     return loaded;
   }
 

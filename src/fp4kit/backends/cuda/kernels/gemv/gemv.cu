@@ -147,7 +147,7 @@ DEVICE Span<kSpanChunks> load_span(const Operand& row, int span) {
   Span<kSpanChunks> loaded{};
   if constexpr (kSpanChunks == 1) {
     row.template load_codes<kReuse>(loaded.words, span);
-    loaded.scales = row.load_scales(span);
+    loaded.scales = row.template load_scales<kReuse>(span);
   } else {
     constexpr int kScaleBytes = kSpanChunks * Operand::Format::kChunkBlocks;
     load_wide<kReuse>(loaded.words, row.codes_of(span * kSpanChunks));

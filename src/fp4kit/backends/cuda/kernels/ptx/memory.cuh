@@ -2,8 +2,13 @@
 #pragma once
 #include "common/common.cuh"
 
-// Weights are read once, so they bypass L1 and leave it to the activations.
+// Weights are read once. Their codes bypass L1, which also makes them the first to leave L2. Their scales, of which a
+// load takes only part of a sector, stay in L1 and have to ask for that.
 enum class Reuse { Once, Often };
+
+// This is the policy that `createpolicy.fractional.L2::evict_first` makes. Bytes that are read once should leave L2
+// before the activations, the code and the launches of the kernels around them do.
+constexpr u64 kEvictFirst = 0x12f0000000000000;
 
 // Loads kBytes bytes, kStride apart, into little-endian words, by the widest access that kAlignment allows.
 template <int kBytes, int kAlignment, i64 kStride = 1, Reuse kReuse = Reuse::Often>
@@ -27,7 +32,11 @@ DEVICE void load_bytes(u32* words, const u8* source) {
       asm volatile("ld.global.u32 %0, [%1];" : "=r"(to[0]) : "l"(from));
     } else {
       u32 part;
-      if constexpr (kWidth == 2) {
+      if constexpr (kWidth == 2 && kReuse == Reuse::Once) {
+        asm volatile("ld.global.L2::cache_hint.u16 %0, [%1], %2;" : "=r"(part) : "l"(from), "l"(kEvictFirst));
+      } else if constexpr (kReuse == Reuse::Once) {
+        asm volatile("ld.global.L2::cache_hint.u8 %0, [%1], %2;" : "=r"(part) : "l"(from), "l"(kEvictFirst));
+      } else if constexpr (kWidth == 2) {
         asm volatile("ld.global.u16 %0, [%1];" : "=r"(part) : "l"(from));
       } else {
         asm volatile("ld.global.u8 %0, [%1];" : "=r"(part) : "l"(from));
@@ -86,20 +95,18 @@ DEVICE void prefetch_to_l2(const void* address) {
 }
 
 template <int kWords>
-DEVICE void load_shared(u32 (&words)[kWords], u32 address) {
+DEVICE void load_shared(u32* words, u32 address) {
   if constexpr (kWords == 1) {
     asm volatile("ld.shared.u32 %0, [%1];" : "=r"(words[0]) : "r"(address) : "memory");
-  } else {
-    static_assert(kWords == 2);
+  } else if constexpr (kWords == 2) {
     asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(address) : "memory");
+  } else {
+    static_assert(kWords == 4);
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
   }
-}
-
-DEVICE void load_shared_vector(u32* words, u32 address) {
-  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(address)
-               : "memory");
 }
 
 DEVICE u32 shared_address(const void* pointer) {

@@ -44,10 +44,6 @@ DEVICE void copy_bulk(void* destination, const void* source, int bytes, Barrier&
                : "memory");
 }
 
-// This is the policy that `createpolicy.fractional.L2::evict_first` makes. Bytes that are read once should leave L2
-// before the activations, the code and the launches of the kernels around them do.
-constexpr u64 kEvictFirst = 0x12f0000000000000;
-
 // These two are for bytes that are read once.
 DEVICE void stream_bulk(void* destination, const void* source, int bytes, Barrier& done) {
   asm volatile(

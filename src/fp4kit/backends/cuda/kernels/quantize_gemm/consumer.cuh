@@ -60,7 +60,7 @@ class Consumer {
     u32 codes[2][kChunkWords];
     UNROLL
     for (int half = 0; half < 2; half++) {
-      load_shared_vector(codes[half], staged(turn, lane / 4 * 2 + half, lane % 4));
+      load_shared<4>(codes[half], staged(turn, lane / 4 * 2 + half, lane % 4));
     }
     __syncwarp();
     copy(turn + kDepth);

@@ -74,7 +74,7 @@ class Quantizer {
       Pairs x;
       UNROLL
       for (int i = 0; i < kBlockVectors; i++) {
-        load_shared_vector(x.pair + 4 * i, (block ^ i * kVectorBytes) + piece * kPieceStride);
+        load_shared<4>(x.pair + 4 * i, (block ^ i * kVectorBytes) + piece * kPieceStride);
       }
       copy(piece + kPiecesInFlight);
       E5m2Chunk values;

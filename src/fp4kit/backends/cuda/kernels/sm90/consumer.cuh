@@ -94,7 +94,7 @@ struct Consumer {
     UNROLL
     for (int half = 0; half < 2; half++) {
       load_matrices(weights[half].words, code_addresses[half] + offset);
-      load_shared(weights[half].scales, scale_addresses[half] + offset);
+      load_shared<kTileScales / 4>(weights[half].scales, scale_addresses[half] + offset);
     }
     return stage;
   }

@@ -6,18 +6,21 @@ import pytest
 import torch
 from torch import float16, float32
 
-from fp4kit.backends.cuda.moe import MoELaunches
+from fp4kit.backends.cuda.moe import MoELaunches, bind_moe_plan
 from fp4kit.backends.cuda.plan.chip import H100, chip_of
 from fp4kit.backends.cuda.plan.moe_planner import MoEPlan, choose_moe_plan, expected_tiles, families, moe_cost
 from fp4kit.backends.cuda.sm80_gemm import Sm80Plan
 from fp4kit.backends.cuda.sm90_gemm import Sm90Plan
+from fp4kit.backends.cuda.stream_gemm import StreamPlan
 from support.contract import assert_same_bits
 from support.experts import GELU, GELU_ERF, RELU2, SILU, Layer, checked_moe
+from support.just_written import assert_reads_what_was_just_written
 from support.moe_plans import (
     RAGGED,
     MoECase,
     all_moe_plans,
     checked_moe_plan,
+    described,
     gate_plan_traits,
     large_problem,
     moe_plan_name,
@@ -65,6 +68,26 @@ def test_plan(case, plan):
     if not chip.has_wgmma:
         pytest.skip("these plans are Hopper's")
     assert_same_bits(checked_moe_plan(call, plan, with_few_sms(chip)), checked_moe_plan(call, plan, chip))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "sorts"), [(3, False), (37, True)])
+def test_a_second_gemm_that_starts_early_reads_nothing_stale(tokens, sorts):
+    """The streaming GEMM looks up its expert and copies its weight without waiting for the first."""
+    chip, case = chip_of(GPU), MoECase(tokens, RAGGED)
+    if not chip.has_wgmma:
+        pytest.skip("these plans are Hopper's")
+    plans = (plan for _, plan in all_moe_plans([case]) if plan.sorts == sorts and isinstance(plan.down, StreamPlan))
+    plan, calls = next(plans), [case.call() for _ in range(2)]
+    expected = [checked_moe_plan(call, plan, chip) for call in calls]
+    operands, problem = described(calls[0], GPU)
+    bound = bind_moe_plan(problem, plan, chip)
+
+    def run():
+        bound(operands, out := torch.empty_like(operands.x))
+        return out
+
+    assert_reads_what_was_just_written(run, operands, [described(call, GPU)[0] for call in calls], expected)
 
 
 def _with_several_widths(case):

@@ -9,17 +9,12 @@ import torch
 import fp4kit
 from support.contract import assert_same_bits
 from support.experts import FEW, MANY, Layer, assert_moe_contract, checked_moe
+from support.just_written import HOLD_CYCLES, assert_reads_what_was_just_written
 from support.makers import stored
 
 GPU = torch.device("cuda", 0)
 USUAL = Layer()
 few_and_many = pytest.mark.parametrize("tokens", [FEW, MANY])
-# About 30 ms, in which the host queues the work that then runs back to back.
-HOLD_CYCLES = 60_000_000
-
-
-def _tensors(call):
-    return [part for argument in call.values() for part in stored(argument)]
 
 
 @few_and_many
@@ -118,16 +113,8 @@ def test_each_operand_just_written(tokens):
     """A kernel that starts before its predecessor ends, or prefetches too early, reads the previous contents."""
     sources, call = [USUAL.call(tokens, GPU) for _ in range(2)], USUAL.call(tokens, GPU)
     expected = [checked_moe(source) for source in sources]
-    targets, results = _tensors(call), []
-    torch.cuda._sleep(HOLD_CYCLES)
-    for turn in range(2 * len(targets)):
-        pairs = list(zip(targets, _tensors(sources[turn % 2]), strict=True))
-        pairs.append(pairs.pop(turn // 2))
-        for target, source in pairs:
-            torch.mul(source, 1, out=target)  # A kernel, where `copy_` would be a memcpy.
-        results.append(fp4kit.moe(**call))
-    for result, wanted in zip(results, expected * len(targets), strict=True):
-        assert_same_bits(result, wanted)
+    values = [source.values() for source in sources]
+    assert_reads_what_was_just_written(lambda: fp4kit.moe(**call), call.values(), values, expected)
 
 
 @pytest.mark.gpu

@@ -47,10 +47,10 @@ class MoECase(NamedTuple):
     def problem(self):
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            return _describe(self.call(), "cpu")[1]
+            return described(self.call(), "cpu")[1]
 
 
-def _describe(call, device):
+def described(call, device):
     operands = MoEOperands(*(moved(call.get(name), device) for name in MoEOperands._fields))
     return operands, describe_moe(operands, call["gate"], call["activations"])
 
@@ -98,7 +98,7 @@ def moe_plan_name(plan):
 
 
 def checked_moe_plan(call, plan, chip):
-    operands, problem = _describe(call, GPU)
+    operands, problem = described(call, GPU)
     out = torch.full_like(call["x"], torch.nan).to(GPU)
     bind_moe_plan(problem, plan, chip)(operands, out)
     assert_moe_contract(out.cpu(), call)

@@ -21,6 +21,15 @@ struct alignas(8) SlotSource {
   int expert;
 };
 
+// The second GEMM may read the routing before its own PDL wait, when L1 could still hold that of an earlier call.
+enum class When { AfterWait, BeforeWait };
+
+// Bypassing L1 in every warp would cost a grouped GEMM several percent.
+template <typename T>
+DEVICE T load_routing(const T* source, When when) {
+  return when == When::BeforeWait ? __ldcg(source) : *source;
+}
+
 // A dense GEMM has all members zero.
 struct RoutingArgs {
   const void* ids;      // [slot]
@@ -33,10 +42,14 @@ struct RoutingArgs {
   i64 top_k;
   i64 experts;
 
-  // The load bypasses L1, since a kernel that follows another reader of the ids asks before its own PDL wait.
-  DEVICE int expert(i64 slot) const {
-    const i64 id =
-        has_wide_ids ? __ldcg(static_cast<const i64*>(ids) + slot) : __ldcg(static_cast<const int*>(ids) + slot);
+  DEVICE TokenTile tile(int index, When when) const {
+    const int4 words = load_routing(reinterpret_cast<const int4*>(tiles + index), when);
+    return {words.x, words.y, words.z};
+  }
+
+  DEVICE int expert(i64 slot, When when = When::AfterWait) const {
+    const i64 id = has_wide_ids ? load_routing(static_cast<const i64*>(ids) + slot, when)
+                                : load_routing(static_cast<const int*>(ids) + slot, when);
     return u64(id) < u64(experts) ? int(id) : kNoExpert;
   }
 

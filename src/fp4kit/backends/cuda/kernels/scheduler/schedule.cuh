@@ -34,7 +34,7 @@ struct ScheduleBase {
   static constexpr bool kSumsSlots = false;
   static constexpr bool kListed = false;  // If so, each group has a result of its own.
 
-  DEVICE static void look_up(const RoutingArgs&, Work&) {}
+  DEVICE static void look_up(const RoutingArgs&, Work&, When = When::AfterWait) {}
 
   // Returns the row of x for a token of the tile.
   DEVICE static int x_row(const RoutingArgs&, const Work& work, int token) {
@@ -92,8 +92,8 @@ struct Schedule<ScheduleKind::Sorted, kTileN, kTileM, kKTiles, kSplitK> : Schedu
     return work;
   }
 
-  DEVICE static void look_up(const RoutingArgs& routing, Work& work) {
-    const TokenTile tile = routing.tiles[work.token_tile];
+  DEVICE static void look_up(const RoutingArgs& routing, Work& work, When when = When::AfterWait) {
+    const TokenTile tile = routing.tile(work.token_tile, when);
     work.batch = warp_uniform(tile.expert);
     work.first_token = warp_uniform(tile.first_position);
     work.tokens = warp_uniform(tile.tokens);
@@ -127,8 +127,8 @@ struct Schedule<ScheduleKind::Slot, kTileN, kTileM, kKTiles, kSplitK> : Schedule
     return work;
   }
 
-  DEVICE static void look_up(const RoutingArgs& routing, Work& work) {
-    work.batch = routing.expert(work.first_token);
+  DEVICE static void look_up(const RoutingArgs& routing, Work& work, When when = When::AfterWait) {
+    work.batch = routing.expert(work.first_token, when);
     work.tokens = work.batch != kNoExpert;
   }
 
@@ -150,7 +150,7 @@ struct Schedule<ScheduleKind::SlotSum, kTileN, kTileM, kKTiles, kSplitK> : Sched
     work.first_row = index / kSplitK % tiles_n * kTileN;
     work.first_token = index / kSplitK / tiles_n;
     work.tokens = 1;
-    work.batch = routing.expert(x_row(routing, work, 0));
+    work.batch = routing.expert(x_row(routing, work, 0), When::BeforeWait);
     work.end_k_tile = work.batch == kNoExpert ? 0 : kKTiles;
     return work;
   }

@@ -11,6 +11,17 @@ DEVICE bool await_work(const Params& params, Work& work) {
   return !Scheduler::kAwaitsRouting || work.tokens > 0;
 }
 
+// The experts' second GEMM starts only when the first has waited for every kernel before it. So the routing and the
+// weight are ready from the start, and the stages can fill while the first GEMM is still writing x.
+DEVICE bool await_weight(const Params& params, Work& work) {
+  if constexpr (Config::kSchedule == ScheduleKind::Sorted) {
+    Scheduler::look_up(params.routing, work, When::BeforeWait);
+    return work.tokens > 0;
+  } else {
+    return Scheduler::kSumsSlots || await_work(params, work);
+  }
+}
+
 // Calls fill(stage, pass, k_tile) for each step as soon as its stage is free. K tiles count from the work's first.
 //
 // A narrow tile needs a stage every 0.1 microseconds. A rolled loop takes longer than that to work out the addresses.
@@ -87,7 +98,7 @@ constexpr u32 kStripScaleBytes = sizeof(StageWeights::scales) / kStrips;
 template <bool kOfCodes>
 DEVICE void produce_weights(Shared& shared, const Params& params, Work work) {
   constexpr u32 kStripBytes = kOfCodes ? kStripCodeBytes : kStripScaleBytes;
-  if (!await_work(params, work) || !elect_one()) {
+  if (!await_weight(params, work) || !elect_one()) {
     return;
   }
   if constexpr (kOfCodes) {

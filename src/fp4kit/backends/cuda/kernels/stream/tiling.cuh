@@ -87,7 +87,7 @@ struct Shared {
   Barrier filled[kStages];
   Barrier drained[kStages];
   Barrier received;
-  Barrier started;  // The code producer arrives once the previous kernel has ended.
+  Barrier started;  // The code producer arrives when its copies begin.
   View out;         // Reading the strides from Params at the end would miss the constant cache.
   float slot_weight;
 

@@ -17,9 +17,9 @@ from fp4kit.backends.cuda.plan import fitted
 FOLDS = 4
 ROUNDS = 12
 NUDGE = 1e-3
-LEVEL_WEIGHT = 0.3  # An error that all of a problem's plans share changes no choice.
-NEAR = 0.15  # A plan that is this much slower than its problem's best counts half.
-INERTIA = 0.15  # Holds a constant that the times say little about.
+LEVEL_WEIGHT = 0.15  # An error that all of a problem's plans share changes no choice.
+NEAR = 0.04  # A plan that is this much slower than its problem's best counts half.
+INERTIA = 0.05  # Holds a constant that the times say little about.
 
 
 def timed_problems(path):

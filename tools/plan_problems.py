@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from fp4kit.backends.cuda.moe import MoELaunches
-from fp4kit.backends.cuda.operands import Arithmetic
+from fp4kit.backends.cuda.operands import MMA_TOKENS, Arithmetic
 from fp4kit.backends.cuda.plan.chip import H100
 from fp4kit.backends.cuda.plan.moe_planner import families, moe_cost
 from fp4kit.backends.cuda.plan.planner import candidates, choose_plan, cost, plan_launches
@@ -33,6 +33,8 @@ FEW_TOKENS = (1, 4, 16, 64, 256, 1024)
 MOE_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
 
 HOPELESS = 1.35  # No plan is timed that costs this many times as much as the cheapest.
+# These count the cheapest plans and the kinds that are timed. `stream_mma` has hundreds of plans, all close in cost.
+FEW_PLANS, SOME_PLANS, MANY_PLANS = (1, 2), (4, 6), (8, 24)
 
 
 def _gemm_name(plan):
@@ -46,9 +48,8 @@ def _gemm_kernel(plan):
 
 
 def _gemm_kind(plan):
-    return _gemm_kernel(plan), *(
-        getattr(plan, name, None) for name in ("arithmetic", "tile_n", "tile_m", "ctas_per_sm")
-    )
+    settings = (getattr(plan, name, None) for name in ("arithmetic", "tile_n", "tile_m", "ctas_per_sm"))
+    return _gemm_kernel(plan), getattr(plan, "split_k", 1) > 1, *settings
 
 
 def _varied(costed, cheapest, kinds):
@@ -84,7 +85,8 @@ class Dense:
 
     def promising_plans(self):
         """The planner's choice comes first."""
-        varied = _varied(((self.cost(plan), plan) for plan in candidates(self.problem, H100)), cheapest=4, kinds=6)
+        costed = ((self.cost(plan), plan) for plan in candidates(self.problem, H100))
+        varied = _varied(costed, *(MANY_PLANS if self.case.m <= MMA_TOKENS else SOME_PLANS))
         return list(dict.fromkeys((choose_plan(self.problem, H100), *(plan for _, plan in varied))))
 
     def plans_named(self, names):
@@ -123,9 +125,8 @@ class Mixture:
         """The planner's choice comes first. Each other plan differs from its family's cheapest in one GEMM."""
         ranked, plans = sorted(families(self.problem, H100), key=lambda family: family.cost)[:3], []
         for place, family in enumerate(each for each in ranked if each.cost < HOPELESS * ranked[0].cost):
-            first, second = (
-                _varied(each, 1 if place else 3, 2 if place else 6) for each in (family.gate_up, family.down)
-            )
+            counts = FEW_PLANS if place else MANY_PLANS if family.plan().down.tile_m <= MMA_TOKENS else SOME_PLANS
+            first, second = (_varied(each, *counts) for each in (family.gate_up, family.down))
             plans += (family.plan(gate_up=family.gate_up.index(entry)) for entry in first)
             plans += (family.plan(down=family.down.index(entry)) for entry in second)
         return list(dict.fromkeys(plans))

@@ -90,7 +90,7 @@ def _moe_calls(problem):
 def time_plans(problem, plans):
     out, calls = _linear_calls(problem) if isinstance(problem, Dense) else _moe_calls(problem)
     times, check, least_calls = {}, None, math.ceil(GRAPH_US / problem.cost(plans[0]))
-    for plan in plans:
+    for plan in (*plans, plans[0]):  # The first time after large allocations can be a tenth too long.
         out.fill_(torch.nan)
         times[plan] = graph_us(calls(plan), least_calls=least_calls, replays=REPLAYS)
         check = check or each_row_within(out.float(), AGREEMENT)

@@ -58,8 +58,10 @@ _TOKEN_BYTES = TILE_K * torch.bfloat16.itemsize
 _UNIT_ROWS = 4
 _MOST_SEPARATE_PARTIALS_BYTES = 20 << 10
 _IN_FLIGHT_BYTES = 52 << 10  # Of the weight, for each SM. Memory gets slower with more.
-_EAGER_BYTES = 2 << 20  # This much is prefetched even if there turns out to be no kernel to wait for.
 _PREFETCH_BYTES = 4 << 20
+_LEAST_EAGER_BYTES = 2 << 20
+_EAGER_SHARE = 0.4  # Of the weight.
+_MOST_MEMORY_BOUND_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,9 @@ class StreamPlan:
         barriers = (2 * self.stages + 8) * BARRIER_BYTES
         return (max(stages, partials) if self.partials_in_stages else stages + partials) + rows + inbox + barriers
 
+    def fits(self, chip: Chip) -> bool:
+        return self.shared_bytes <= chip.shared_bytes_for_one_of(self.ctas_per_sm)
+
     def for_experts(self, problem: LinearProblem, alternates: bool) -> StreamPlan | None:
         """This plan, if it can take as many gate rows as up rows."""
         return None if alternates and self.strips % 2 else self
@@ -201,9 +206,19 @@ class StreamPlan:
         main_loop = costs.slowest(Fitted.sharpness, reading, busy, waves * steps * loading, lives)
         return Fitted.fixed + main_loop + finishing * (1 + Fitted.crowded_finish * (self.ctas_per_sm - 1))
 
+    def _eager_bytes(self, problem: LinearProblem, ctas: int) -> float:
+        """This much is prefetched even if there turns out to be no kernel to wait for.
+
+        It keeps memory busy during the set-up, but holds up the first stage. Only a long, memory-bound call recovers.
+        """
+        steps = ctas * self.passes * ceil_div(problem.k, TILE_K) / self.split_k
+        wanted = _EAGER_SHARE * steps * self.stage_weight_bytes if self.tile_m <= _MOST_MEMORY_BOUND_TOKENS else 0
+        return min(max(wanted, _LEAST_EAGER_BYTES), _PREFETCH_BYTES)
+
     def launch(self, problem: LinearProblem, chip: Chip, grouping: Grouping = DENSE) -> Launch:
         assert isinstance(problem.x, Dense)
         assert not grouping.is_dense or (problem.batch == 1 and problem.m <= self.tile_m)
+        assert not grouping.needs_x_sorted(problem), "the kernel takes a sorted schedule for the second GEMM's"
         dtype, pointers, ctas = exact_arithmetic(problem).dtype, grouping.pointers, self.ctas(problem, grouping)
         weight_type, weight = weight_operand(problem, grouping)
         # With room for another CTA, some SMs would get two of this kernel's while others had none.
@@ -233,7 +248,7 @@ class StreamPlan:
             routing=grouping.routing,
             x=view(pointers.x, problem.x.strides),
             prefetch_k_tiles=ceil_div(_PREFETCH_BYTES, k_tile_bytes),
-            eager_k_tiles=max(round(_EAGER_BYTES / k_tile_bytes), 1),
+            eager_k_tiles=max(round(self._eager_bytes(problem, ctas) / k_tile_bytes), 1),
         )
         box = None
         if self.uses_wgmma:
@@ -247,24 +262,32 @@ def candidates(problem: LinearProblem, chip: Chip) -> Iterator[StreamPlan]:
     """The plans of a dense call. An SM has room for several CTAs only if there are that many."""
     if problem.batch == 1 and problem.m <= _WGMMA_TILE_MS[-1]:
         tile_m = next(tile_m for tile_m in _WGMMA_TILE_MS if tile_m >= problem.m)
-        for plan in (*grouped_candidates(problem, chip), *_plans_of(problem, True, tile_m, chip)):
+        for plan in (*_mma_plans(problem, chip), *_plans_of(problem, True, tile_m, chip)):
             ctas = plan.ctas(problem)
             pays = tile_m <= _FEW_TOKENS or (plan.tile_n == WGMMA_ROWS and ctas <= chip.sms)
             if pays and ctas > (plan.ctas_per_sm - 1) * chip.sms:
                 yield plan
 
 
-def grouped_candidates(problem: LinearProblem, chip: Chip) -> tuple[StreamPlan, ...]:
+def grouped_candidates(problem: LinearProblem, chip: Chip) -> Iterator[StreamPlan]:
     """The plans that can take their tokens by index. `problem` is one tile of tokens."""
-    return _plans_of(problem, False, 1 if problem.m == 1 else MMA_TOKENS, chip) if problem.m <= MMA_TOKENS else ()
+    for plan in _mma_plans(problem, chip):
+        # Clusters come and go with empty stages, so those that run must keep more of the weight in flight.
+        deeper = replace(plan, stages=plan.stages + plan.cta_split_k)
+        pays = plan.split_k > 1 and deeper.stages <= min(_MOST_STAGES, problem.k / TILE_K / plan.split_k)
+        yield deeper if pays and deeper.fits(chip) else plan
 
 
 def slot_sum_candidates(problem: LinearProblem, top_k: int, chip: Chip) -> Iterator[StreamPlan]:
     """The plans in which the CTAs of a cluster are one token's slots, each with all of K."""
-    for alone in grouped_candidates(replace(problem, m=1), chip):
+    for alone in _mma_plans(replace(problem, m=1), chip):
         plan = replace(alone, split_k=top_k)
-        if alone.split_k == alone.passes == 1 and plan.shared_bytes <= chip.shared_bytes_for_one_of(plan.ctas_per_sm):
+        if alone.split_k == alone.passes == 1 and plan.fits(chip):
             yield plan
+
+
+def _mma_plans(problem: LinearProblem, chip: Chip) -> tuple[StreamPlan, ...]:
+    return _plans_of(problem, False, 1 if problem.m == 1 else MMA_TOKENS, chip) if problem.m <= MMA_TOKENS else ()
 
 
 def _plans_of(problem: LinearProblem, uses_wgmma: bool, tile_m: int, chip: Chip) -> tuple[StreamPlan, ...]:
@@ -304,4 +327,4 @@ def _with_stages(plan: StreamPlan, k_tiles: int, chip: Chip) -> StreamPlan | Non
     wanted = max(min(round(in_flight + (1 if plan.uses_wgmma else 0.5)), _MOST_STAGES // slices), 2 + plan.uses_wgmma)
     most = min(wanted, ceil_div(plan.passes * k_tiles, slices))
     plans = (replace(plan, stages=each * slices) for each in range(most, min(most, 2) - 1, -1))
-    return next((each for each in plans if each.shared_bytes <= chip.shared_bytes_for_one_of(plan.ctas_per_sm)), None)
+    return next((each for each in plans if each.fits(chip)), None)

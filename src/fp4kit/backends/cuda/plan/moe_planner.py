@@ -107,10 +107,16 @@ def _grouped_cost(problem: LinearProblem, plan: GroupedPlan, chip: Chip) -> floa
     if isinstance(plan, Sm90Plan):
         return dense * (1 + Fitted.second_cta * (plan.ctas_per_sm > 1 and plan.tile_m <= Fitted.memory_bound_tokens))
     if isinstance(plan, StreamPlan):
-        waves = max(plan.ctas(problem) / (chip.sms * plan.ctas_per_sm), 1)
-        # The slots of one token are summed by CTAs that know their experts before they wait.
-        looking_up = 0 if plan.tile_m == 1 else Fitted.stream_start + waves * Fitted.stream_look_up
-        return dense * Fitted.streaming + looking_up + waves * (plan.split_k > 1) * Fitted.stream_cluster
+        ctas_on_sm = plan.ctas(problem) / chip.sms
+        # Only the second GEMM finds its experts and fills its stages while the kernel before it ends.
+        starting = Fitted.stream_start if problem.gate else Fitted.stream_slice * plan.cta_split_k
+        starting += ctas_on_sm * (plan.split_k - 1) * Fitted.stream_cluster_cta
+        if ctas_on_sm <= plan.ctas_per_sm:
+            return dense * Fitted.streaming + starting
+        k_tiles = ceil_div(ceil_div(problem.k, TILE_K), plan.split_k)
+        in_flight = plan.ctas_per_sm * plan.stages * plan.stage_weight_bytes
+        last_cta = plan.passes * k_tiles * plan.stage_weight_bytes / Fitted.last_cta_bytes_per_us
+        return dense * (Fitted.streaming + Fitted.turnover_bytes / in_flight) + starting + last_cta
     # A CTA that starts after the first wave loads no weight until it has looked up its expert.
     ctas_on_sm = problem.batch * ceil_div(problem.n, plan.tile_n) * plan.split_k / chip.sms
     starting = max(ctas_on_sm - plan.ctas_per_sm, 0) * (Fitted.look_up / plan.ctas_per_sm + Fitted.late_cta)

@@ -76,6 +76,12 @@ def in_turn(contenders: Mapping[Name, Callable[[], T]], turn: int) -> dict[Name,
     return {name: found[name] for name in names}
 
 
+def rehearse(contenders: Mapping[Name, Callable[[], object]], device: torch.device) -> None:
+    """Runs a weight's first case for nothing. On a GPU, whoever follows another weight is up to a fifth too slow."""
+    if device.type == "cuda":
+        in_turn(contenders, 0)
+
+
 def by_each_clock(
     clocks: Iterable[Clock], device: torch.device, run: Callable[[], Iterable[Comparison]]
 ) -> list[Comparison]:

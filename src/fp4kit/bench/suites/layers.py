@@ -10,7 +10,7 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor
-from fp4kit.bench.harness.measure import each_row_within, finish_case, in_turn, measure, truth
+from fp4kit.bench.harness.measure import each_row_within, finish_case, in_turn, measure, rehearse, truth
 from fp4kit.bench.harness.operands import Operands, cold_weights
 from fp4kit.bench.harness.results import (
     BF16,
@@ -121,6 +121,8 @@ def _compare(
         contenders: _Contenders = {name: partial(baseline.time, x) for name, baseline in dense.items()}
         for format, weight in layer.packed.items():
             contenders |= _contenders_with(x, weight, prepared[format], layer)
+        if turn == first_turn:
+            rehearse(contenders, x.device)
         found = _in_turns(contenders, range(turn, turn + (CPU_TURNS if x.is_cpu else 1)))
         for format in layer.packed:
             for activations in ACTIVATIONS[format]:

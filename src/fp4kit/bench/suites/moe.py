@@ -10,7 +10,7 @@ import torch
 
 from fp4kit import GeGLU, SquaredReLU, SwiGLU
 from fp4kit.backends.gates import Gate
-from fp4kit.bench.harness.measure import attempt, each_row_within, finish_case, in_turn, measure, progress
+from fp4kit.bench.harness.measure import attempt, each_row_within, finish_case, in_turn, measure, progress, rehearse
 from fp4kit.bench.harness.moe_workloads import Batch, Experts, Layer, batches, random_experts, random_tokens
 from fp4kit.bench.harness.operands import Operands
 from fp4kit.bench.harness.results import BF16, FLOOR, HUMMING, OURS, Comparison, Timing
@@ -66,8 +66,10 @@ def _compare(workload: Workload, first_turn: int) -> Comparison:
     if workload.humming:
         timers[HUMMING] = workload.humming.time
     for turn, batch in enumerate(workload.batches, first_turn):
-        timings = in_turn({name: functools.partial(time, batch) for name, time in timers.items()}, turn)
-        cases.append(finish_case(experts.name, batch.shape, timings))
+        contenders = {name: functools.partial(time, batch) for name, time in timers.items()}
+        if turn == first_turn:
+            rehearse(contenders, batch.expected.device)
+        cases.append(finish_case(experts.name, batch.shape, in_turn(contenders, turn)))
     return Comparison(experts.name, experts.layer.sizes, cases)
 
 

@@ -1,5 +1,6 @@
 """Threads, streams, graphs, other devices, and operands that the previous kernel has only just written."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -10,18 +11,14 @@ import fp4kit
 from fp4kit.backends import reference
 from fp4kit.formats.spec import FORMATS
 from support.contract import assert_same_bits, checked_linear
-from support.makers import ACTIVATIONS, random_floats, random_fp4, stored
+from support.just_written import assert_reads_what_was_just_written, hold_stream
+from support.makers import ACTIVATIONS, random_floats, random_fp4
 
 GPU = torch.device("cuda", 0)
 # Few rows of a long K make the planner split the sum, which is when calls could share scratch memory.
 N, K = 200, 2880
 calls = pytest.mark.parametrize(("m", "activations"), [(1, None), (16, "mxfp4"), (40, "fp8"), (129, None)])
 weight_layouts = pytest.mark.parametrize("layout", ["plain", "prepared"])
-
-
-def _hold_stream():
-    """Keeps the current stream busy while the host queues work, so that it then runs back to back."""
-    torch.cuda._sleep(60_000_000)
 
 
 def _settled(function, *arguments, **options):
@@ -78,7 +75,7 @@ def test_streams(m, activations):
     torch.cuda.synchronize()
     for stream, late, x in zip(streams, late_inputs, inputs, strict=True):
         with torch.cuda.stream(stream):
-            _hold_stream()
+            hold_stream()
             late.copy_(x)  # A kernel launched on any other stream would still read NaN.
     outcomes = []
     for _ in range(8):
@@ -166,25 +163,17 @@ class TestOperandJustWritten:
         def draw():
             return random_floats((m, K), GPU), random_fp4("mxfp4", (N, K), GPU, layout=layout)
 
-        sources, operands = [draw() for _ in range(3)], draw()
-        expected = [_settled(fp4kit.linear, *source, activations=activations) for source in sources]
-        targets, results = [part for operand in operands for part in stored(operand)], []
-        _hold_stream()
-        for turn in range(18):
-            pairs = list(zip(targets, [part for operand in sources[turn % 3] for part in stored(operand)], strict=True))
-            last = turn // 3 % len(pairs)
-            for target, source in [*pairs[last + 1 :], *pairs[: last + 1]]:
-                # A contiguous `copy_` is a memcpy, which is ordered differently from a kernel.
-                target.copy_(source) if turn < 9 else torch.mul(source, 1, out=target)
-            results.append(fp4kit.linear(*operands, activations=activations))
-        _assert_all_same(results, expected * 6)
+        sources, operands = [draw(), draw()], draw()
+        linear = functools.partial(fp4kit.linear, activations=activations)
+        expected = [_settled(linear, *source) for source in sources]
+        assert_reads_what_was_just_written(lambda: linear(*operands), operands, sources, expected)
 
     @calls
     def test_by_quantize(self, m, activations):
         x, dense = random_floats((m, K), GPU), [random_floats((4096, K), GPU) for _ in range(3)]
         weights = [_settled(fp4kit.quantize, matrix, "mxfp4") for matrix in dense]
         expected = [_settled(fp4kit.linear, x, weight, activations=activations) for weight in weights]
-        _hold_stream()
+        hold_stream()
         # Each weight is freed at once, so the next is written over it.
         results = [fp4kit.linear(x, fp4kit.quantize(matrix, "mxfp4"), activations=activations) for matrix in dense * 4]
         _assert_all_same(results, expected * 4)
@@ -193,7 +182,7 @@ class TestOperandJustWritten:
         pairs = [(random_floats((1, K), GPU), random_floats((4096, K), GPU) * 3**i) for i in range(3)]
         packed = [[_settled(fp4kit.quantize, operand, "nvfp4") for operand in pair] for pair in pairs]
         expected = [_settled(fp4kit.linear, *operands) for operands in packed]
-        _hold_stream()
+        hold_stream()
         results = [fp4kit.linear(*[fp4kit.quantize(operand, "nvfp4") for operand in pair]) for pair in pairs * 4]
         _assert_all_same(results, expected * 4)
 
@@ -204,7 +193,7 @@ class TestOperandJustWritten:
         expected = result = start
         for _ in range(12):
             expected = _settled(fp4kit.linear, expected, weight, activations=activations)
-        _hold_stream()
+        hold_stream()
         for _ in range(12):
             result = fp4kit.linear(result, weight, activations=activations)
         assert expected.isfinite().all()

@@ -9,7 +9,7 @@ import torch
 import fp4kit
 from support.contract import assert_same_bits
 from support.experts import FEW, MANY, Layer, assert_moe_contract, checked_moe
-from support.just_written import HOLD_CYCLES, assert_reads_what_was_just_written
+from support.just_written import assert_reads_what_was_just_written, hold_stream
 from support.makers import stored
 
 GPU = torch.device("cuda", 0)
@@ -49,7 +49,7 @@ def test_streams(tokens):
     torch.cuda.synchronize()
     for stream, late, call in zip(streams, late_ids, calls, strict=True):
         with torch.cuda.stream(stream):
-            torch.cuda._sleep(HOLD_CYCLES)
+            hold_stream()
             late.copy_(call["expert_ids"])  # A kernel launched on any other stream would route nothing.
     results = []
     for _ in range(8):
@@ -134,6 +134,6 @@ def test_layers_back_to_back(tokens):
         return x
 
     expected = chain(torch.cuda.synchronize)
-    torch.cuda._sleep(HOLD_CYCLES)
+    hold_stream()
     assert expected.isfinite().all()
     assert_same_bits(chain(lambda: None), expected)

@@ -5,6 +5,7 @@ vLLM has no FP4 kernel for a CPU, so these tests load models without running the
 
 import dataclasses
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -104,6 +105,18 @@ def test_environment(variable, value, reason, load, said, monkeypatch):
     vllm.envs.disable_envs_cache()  # An engine freezes them.
     assert load(edit=lambda config: monkeypatch.setenv(variable, value)) == 0
     assert said() == [f"fp4kit took nothing, and left vLLM 6 ({reason})"]
+
+
+@pytest.mark.parametrize(
+    ("switch", "options", "reason"), [("", {}, "=force overrides"), ("force", {"moe_backend": "marlin"}, "named MoE")]
+)
+def test_the_reason_is_given_if_vllm_then_has_no_kernel(switch, options, reason, load, said, monkeypatch):
+    monkeypatch.setenv("FP4KIT_VLLM", switch)
+    monkeypatch.setattr(base_loader, "process_weights_after_loading", mock.Mock(side_effect=RuntimeError("no kernel")))
+    with pytest.raises(RuntimeError, match="no kernel"):
+        load(**options)
+    (line,) = said()
+    assert line.startswith("Loading failed") and reason in line
 
 
 def test_a_loader_of_repacked_bytes(load, said, monkeypatch):

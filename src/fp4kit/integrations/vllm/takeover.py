@@ -46,6 +46,12 @@ class Takeover:
             module.resolve_quant_method = functools.partial(self._resolve, _KINDS[module], original)
         try:
             model = load()
+        except Exception:
+            # vLLM may have no kernel for what was left to it, and its error will not say that fp4kit has one.
+            reasons = [self._refusal] if self._refusal else sorted(set(self._refusals.values()))
+            if reasons and any(self._has_fp4.values()):
+                logger.warning("Loading failed, and fp4kit had left FP4 layers to vLLM (%s)", ", ".join(reasons))
+            raise
         finally:
             for module, original in self._originals.items():
                 module.resolve_quant_method = original

@@ -206,6 +206,36 @@ def test_a_wrong_tokenizer_config_is_named(run, command, text, problem):
     assert status == 1 and f"dense/tokenizer_config.json: {problem}" in err
 
 
+def test_a_tokenizer_that_git_lfs_did_not_fetch_is_named(run):
+    Path("packed/tokenizer.json").write_text("version 1\noid sha256:0\nsize 2104556\n")
+    status, _, err = run("generate packed w5")
+    assert status == 1 and "packed/tokenizer.json: it is not valid JSON" in err
+
+
+@pytest.mark.parametrize("command", ["generate packed w5 --raw", "eval packed text.txt"])
+@pytest.mark.parametrize("kept", [(), ("vocab.json",), ("merges.txt",), ("vocab.json", "merges.txt")])
+def test_a_tokenizer_needs_all_of_its_vocabulary(run, command, kept):
+    pieces = {piece: i for i, piece in enumerate([*"w0123456789ĠĊ", "w5"])}
+    texts = {"vocab.json": json.dumps(pieces), "merges.txt": "#version: 0.2\nw 5\n"}
+    Path("packed/tokenizer.json").unlink()
+    Path("packed/tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    for name in kept:
+        Path("packed", name).write_text(texts[name])
+    status, _, err = run(command)
+    assert status == (len(kept) < 2), err
+    assert status == 0 or err.startswith("fp4kit: error: packed: its tokenizer")
+
+
+def test_without_a_generation_config_the_configs_settings_hold(run):
+    Path("dense/generation_config.json").unlink()
+    with editing_json(Path("dense/config.json")) as config:
+        config |= {"repetition_penalty": 3.0, "eos_token_id": 7}
+    assert run("quantize dense out")[0] == 0
+    expected = transformers.AutoModelForCausalLM.from_pretrained("dense").generation_config
+    assert expected.repetition_penalty == 3.0
+    assert fp4kit.load("out").generation_config.to_diff_dict().items() >= expected.to_diff_dict().items()
+
+
 def test_a_missing_tokenizer_or_extra_gets_one_line(run, monkeypatch):
     for path in (*Path("packed").glob("tokenizer*"), *Path("packed").glob("chat*")):
         path.unlink()

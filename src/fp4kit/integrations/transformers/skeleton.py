@@ -111,16 +111,21 @@ def require_language_model(model: Any, folder: Path) -> None:
 
 
 def read_generation_config(model: Any, config: Section) -> None:
-    path = config.path.with_name(GENERATION_CONFIG)
-    if model.can_generate() and path.is_file():
-        settings = read_json(path)
-        try:
-            model.generation_config = import_transformers().GenerationConfig.from_dict(settings.values)
-        except ValueError as error:
-            raise FileError(path, str(error)) from error
-        except (AttributeError, TypeError) as error:
-            key = next((key for key in settings if _has_wrong_type(key, settings.get(key))), None)
-            raise (settings.error(key, f"another type ({error})") if key else FileError(path, str(error))) from error
+    """As in transformers, a checkpoint without a file for these settings may have them in its config."""
+    if not model.can_generate():
+        return
+    path, generation_config = config.path.with_name(GENERATION_CONFIG), import_transformers().GenerationConfig
+    settings = read_json(path) if path.is_file() else config
+    try:
+        if settings is config:
+            model.generation_config = generation_config.from_model_config(model.config.to_dict() | config.values)
+        else:
+            model.generation_config = generation_config.from_dict(settings.values)
+    except (AttributeError, TypeError, ValueError) as error:
+        key = next((key for key in settings if _has_wrong_type(key, settings.get(key))), None)
+        if key is None or isinstance(error, ValueError):
+            raise FileError(settings.path, str(error)) from error
+        raise settings.error(key, f"another type ({error})") from error
 
 
 def _has_wrong_type(key: str, value: Any) -> bool:

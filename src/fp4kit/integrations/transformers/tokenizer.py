@@ -6,9 +6,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from fp4kit.checkpoint.documents import FileError
+from fp4kit.checkpoint.documents import FileError, read_json
 from fp4kit.checkpoint.tokenizer_files import copy_tokenizer, tokenizer_files
 from fp4kit.integrations.transformers.extras import import_transformers
+
+_WHOLE_VOCABULARIES = ("tokenizer.json", "tekken.json", ".model")  # Unlike vocab.json, these need no other file.
 
 
 def load_tokenizer(folder: Path, config: Any) -> Any:
@@ -21,11 +23,24 @@ def load_tokenizer(folder: Path, config: Any) -> Any:
             tokenizer = transformers.AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
             tokenizer("")  # Some settings are first read here.
         except Exception as error:  # The tokenizers library raises plain Exception.
+            for path in tokenizer_files(folder):
+                if path.suffix == ".json":
+                    read_json(path)  # Its error names the file, which transformers' does not.
             reason = str(error).replace(clean, str(folder))
             names = ", ".join(path.name for path in tokenizer_files(folder))
             problem = f"its tokenizer cannot be loaded from {names}: {type(error).__name__}: {reason}"
             raise FileError(folder, problem) from error
+    _require_vocabulary(tokenizer, folder)
     return tokenizer
+
+
+def _require_vocabulary(tokenizer: Any, folder: Path) -> None:
+    """Without these files, transformers builds a tokenizer that drops the text or splits it into letters."""
+    names = {path.name for path in tokenizer_files(folder)}
+    parts = (tokenizer.vocab_files_names.get(kind) for kind in ("vocab_file", "merges_file"))
+    missing = " and ".join(name for name in parts if name and name not in names)
+    if missing and not any(name.endswith(_WHOLE_VOCABULARIES) for name in names):
+        raise FileNotFoundError(f"{folder}: its tokenizer is incomplete; expected tokenizer.json or {missing}")
 
 
 def chat_tokens(tokenizer: Any, messages: list[Any], *, awaits_answer: bool = False) -> list[int]:

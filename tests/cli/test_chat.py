@@ -280,12 +280,34 @@ def test_transformers_does_not_warn_of_lengths_that_the_command_sees_to(save, ch
     assert chat(LINES, "--raw").status == 0 and "length" not in caplog.text
 
 
-def test_piped_lines_may_be_blank_or_come_from_windows_or_hold_any_bytes(save, chat, tmp_path):
+def piping(text, encoding):
+    return lambda _: io.TextIOWrapper(io.BytesIO(text.encode(encoding)), "utf-8", "surrogateescape", newline="\n")
+
+
+def test_piped_lines_may_be_blank_or_come_from_windows(save, chat, tmp_path):
     save()
-    piped = io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfw5\r\n\n  \nw7 \xff"), encoding="utf-8", newline="\n")
-    result = chat([], stdin=lambda _: piped)
+    result = chat([], stdin=piping("w5\r\n\n  \nw7 é", "utf-8-sig"))
     assert_same(result, fresh(tmp_path, ["w5", "w7 w0"]))
     assert "> w5\n" in result.err and result.err.count("reached --max-tokens") == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_piped_lines_in_another_encoding_are_refused(save, chat, encoding):
+    save()
+    result = chat([], stdin=piping("w5 é\r\nw7\r\n", encoding))
+    assert (result.status, result.replies) == (1, []) and "save it as UTF-8" in result.err
+
+
+def test_a_prompt_in_another_encoding_gets_a_warning(save, chat):
+    save()
+    assert "not valid UTF-8" in chat([], "w5 caf\udce9").err and "UTF-8" not in chat([], "w5 café").err
+
+
+def test_a_line_that_the_terminal_has_cut_is_not_answered(save, chat, tmp_path):
+    save()
+    result = chat([LINES[0], "w5".ljust(4095), *LINES[1:]], stdin=Terminal)
+    assert_same(result, fresh(tmp_path, LINES))
+    assert "the terminal cuts a line" in result.err
 
 
 def test_no_input_gives_no_output(save, chat):
@@ -345,6 +367,22 @@ def test_without_a_template_each_line_is_a_prompt_of_its_own(save, chat, templat
     lines = ["w5 w9", "w5 w9", "w5 w9 w11", "w7"]
     result = chat(lines, *flags)
     assert result.replies == [chat([], line, *flags).replies[0] for line in lines] and reason in result.err
+
+
+@pytest.mark.parametrize(
+    ("template", "flags", "is_noted"), [(None, [], True), (None, ["--raw"], False), (TEMPLATE, [], False)]
+)
+def test_a_single_prompt_that_misses_a_template_says_so(save, chat, template, flags, is_noted):
+    save(template=template)
+    assert ("no chat template" in chat([], "w5", *flags).err) == is_noted
+
+
+def test_a_penalty_may_be_a_whole_number(save, chat, tmp_path):
+    save(settings={"repetition_penalty": 3.0})
+    expected = fresh(tmp_path, LINES)
+    with editing_json(tmp_path / "generation_config.json") as config:
+        config["repetition_penalty"] = 3
+    assert_same(chat(LINES), expected)
 
 
 def test_a_sampled_chat_follows_the_seed(save, chat):

@@ -17,6 +17,7 @@ from fp4kit.integrations.transformers.prefix_cache import PrefixCache
 PROMPT = "> "
 CLEAR = "/clear"
 REPLY_SHARE = 4  # Old turns make way for a reply of up to a quarter of the context, however large --max-tokens is.
+TERMINAL_LINE_BYTES = 4095  # Without readline, Linux drops the rest of a typed line.
 CHANNEL = "<|channel|>"
 FINAL_CHANNEL = f"{CHANNEL}final<|message|>"  # gpt-oss reasons first, and its template takes back only what follows.
 
@@ -25,9 +26,9 @@ def chat(replier: Replier) -> None:
     """Answers until the input ends. A person can go on after a refused line or Ctrl-C, but a script should stop."""
     if sys.stdin is None:
         raise CommandError("there is no prompt, and no standard input to chat on")
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace")
     is_typed = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace" if is_typed else "strict")  # A backspace can leave half a character.
     if not replier.uses_template:
         reason = "With --raw" if replier.raw else "The model has no chat template, so"
         note(f"{reason} each line is continued by itself, with no history.")
@@ -84,11 +85,15 @@ def _text(replier: Replier, reply: list[int]) -> str:
 
 def _piped_lines() -> Iterator[str]:
     """Each is shown after the prompt, so that both streams together read like a typed chat."""
-    for line in sys.stdin:
-        line = line.removeprefix("\ufeff").rstrip("\r\n")
-        if line.strip():
-            note(PROMPT + printable(line))
-        yield line
+    try:
+        for line in sys.stdin:
+            line = line.removeprefix("\ufeff").rstrip("\r\n")
+            if line.strip():
+                note(PROMPT + printable(line))
+            yield line
+    except UnicodeDecodeError as error:
+        encoding = sys.stdin.encoding.upper()
+        raise CommandError(f"the input is not valid {encoding}; save it as {encoding}") from error
 
 
 def _typed_lines() -> Iterator[str]:
@@ -108,7 +113,10 @@ def _typed_lines() -> Iterator[str]:
             note("")
             return
         else:
-            yield line
+            if edits or len(line.encode()) < TERMINAL_LINE_BYTES:
+                yield line
+            else:
+                note(f"Not answered: with stdout redirected, the terminal cuts a line at {TERMINAL_LINE_BYTES} bytes.")
 
 
 @contextlib.contextmanager

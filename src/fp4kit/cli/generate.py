@@ -13,6 +13,7 @@ import typer
 from fp4kit.checkpoint.sources import CONFIG, GENERATION_CONFIG, find_folder
 from fp4kit.cli import model_options as options
 from fp4kit.cli.chat import chat
+from fp4kit.cli.output import note
 from fp4kit.cli.replies import Replier, decoder_for
 from fp4kit.integrations.transformers.tokenizer import load_tokenizer
 
@@ -52,7 +53,17 @@ def generate(
         if prompt is None:
             chat(replier)
         else:
-            replier.reply(replier.encode(prompt))
+            _answer(replier, prompt)
+
+
+def _answer(replier: Replier, prompt: str) -> None:
+    text = prompt.encode(errors="replace").decode()  # Bytes of another encoding reach Python as lone surrogates.
+    tokens = replier.encode(text)
+    if replier.speaks and text != prompt:
+        note("warning: the prompt is not valid UTF-8, so some of its characters became '?'")
+    if replier.speaks and not (replier.raw or replier.uses_template):
+        note("The model has no chat template, so the prompt is continued.")
+    replier.reply(tokens)
 
 
 def _is_under_torchrun() -> bool:

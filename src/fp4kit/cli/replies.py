@@ -87,7 +87,6 @@ class Replier:
         return [end for end in dict.fromkeys(ends) if end is not None]
 
     def encode(self, prompt: str, history: Sequence[Message] = ()) -> list[int]:
-        prompt = prompt.encode(errors="replace").decode()  # Bytes of another encoding reach Python as lone surrogates.
         if self.uses_template:
             messages = [*history, {"role": "user", "content": prompt}]
             try:
@@ -182,6 +181,8 @@ def _keep_to_plain_decoding(settings: Any) -> None:
     for name in OTHER_SEARCHES:
         if hasattr(settings, name):
             setattr(settings, name, None)
+    if type(settings.repetition_penalty) is int:  # JSON has one kind of number, and transformers takes only a float.
+        settings.repetition_penalty = float(settings.repetition_penalty)
     settings.max_length = None  # --max-tokens overrides it, of which transformers would warn before each reply.
     if str(settings.cache_implementation).startswith(OTHER_CACHES):
         settings.cache_implementation = settings.cache_config = None

@@ -97,6 +97,20 @@ def test_the_benchmark_compares_the_sides_and_fails_on_a_late_kernel(capsys, mon
     assert "3 kernels were compiled after start-up" in printed.err
 
 
+def test_sigterm_lets_the_benchmark_stop_its_engines(monkeypatch):
+    engines, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: engines.append(start(*a, **k)) or engines[-1])
+    monkeypatch.setattr(benchmark, "_wait", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert main(["bench", "vllm", "gpt-oss-20b"]) == 130
+    assert engines[-1].returncode == -signal.SIGKILL
+
+
+def test_the_benchmark_refuses_a_mistyped_setting_at_once(capsys, monkeypatch):
+    monkeypatch.setenv("FP4KIT_VLLM_ACTIVATIONS", "int8")
+    monkeypatch.delattr(benchmark, "run")
+    assert main(["bench", "vllm"]) == 1 and "FP4KIT_VLLM_ACTIVATIONS is 'int8'" in capsys.readouterr().err
+
+
 def test_engines_start_together_only_while_they_fit():
     own = Model("some/checkpoint")
     waves = benchmark.waves([*MODELS.values(), own], 85e9)

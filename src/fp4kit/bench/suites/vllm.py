@@ -134,9 +134,9 @@ class _Engine:
         self.stop()
         name = self._model.name
         if not self.has(RESULT):
-            lines = self._log.read_text(errors="replace").strip().splitlines() or ["it printed nothing"]
+            lines = self._log.read_text(errors="replace").strip().splitlines() or ["(no output)"]
             error = next((line for line in reversed(lines) if "Error: " in line), lines[-1])
-            problem = error if has_ended else f"it ran out of time after: {lines[-1]}"
+            problem = error if has_ended else f"it ran past --timeout, and its log ends: {lines[-1]}"
             _logger.info("%s, %s: failed: %s", name, self._side, problem)
             return Result(name, self._side, problem=problem)
         figures = Figures(**json.loads((self._folder / RESULT).read_text()))

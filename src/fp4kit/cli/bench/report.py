@@ -75,4 +75,4 @@ def fail_on(problems: Sequence[str]) -> None:
     for problem in problems:
         note(f"failed: {problem}")
     if problems:
-        raise CommandError(f"{len(problems)} of fp4kit's results failed the check")
+        raise CommandError(f"{len(problems)} of fp4kit's results failed")

@@ -15,8 +15,11 @@ from fp4kit.bench.harness.results import OURS
 from fp4kit.bench.suites import vllm as benchmark
 from fp4kit.bench.suites.vllm import STOCK, Figures, Result
 from fp4kit.bench.suites.vllm_models import MODELS, Model
+from fp4kit.checkpoint.signals import signals_as_interrupt
 from fp4kit.cli.bench import report
 from fp4kit.cli.output import CommandError, JsonOption, note, print_rows, showing_progress, shown_bytes
+from fp4kit.integrations.vllm import settings
+from fp4kit.integrations.vllm.plugin import TESTED_VERSION
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -37,7 +40,11 @@ def vllm(
     """Time whole models in vLLM, with fp4kit's kernels and with vLLM's own."""
     chosen = [_model(name) for name in dict.fromkeys(models or MODELS)]
     if importlib.util.find_spec("vllm") is None:
-        raise CommandError("this benchmark needs vLLM: pip install vllm")
+        raise CommandError(f"this benchmark needs vLLM: pip install 'vllm=={TESTED_VERSION}.*'")
+    try:
+        settings.activations("mxfp4")  # An engine would take a minute to find a mistyped value.
+    except ValueError as error:
+        raise CommandError(str(error)) from error
     if logs is not None:
         try:
             logs.mkdir(parents=True, exist_ok=True)
@@ -47,7 +54,13 @@ def vllm(
     device = timing.default_device()
     workload = benchmark.GPU_WORKLOAD if device.type == "cuda" else benchmark.CPU_WORKLOAD
     report.announce(device)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, showing_progress():
+    if not workload.is_compiled and any(model.config for model in chosen):
+        note("The models with random weights are tiny ones of the same architectures.")
+    with (
+        signals_as_interrupt(then_end=False),  # The engines have sessions of their own, and would outlive this one.
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        showing_progress(),
+    ):
         results = list(benchmark.run(chosen, workload, device, Path(scratch), logs or Path(scratch), timeout))
     by_model = {model.name: {each.side: each for each in results if each.model == model.name} for model in chosen}
     if json:

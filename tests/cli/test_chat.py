@@ -281,12 +281,13 @@ def test_transformers_does_not_warn_of_lengths_that_the_command_sees_to(save, ch
 
 
 def piping(text, encoding):
-    return lambda _: io.TextIOWrapper(io.BytesIO(text.encode(encoding)), "utf-8", "surrogateescape", newline="\n")
+    return lambda _: io.TextIOWrapper(io.BytesIO(text.encode(encoding)), "ascii", "surrogateescape", newline="\n")
 
 
-def test_piped_lines_may_be_blank_or_come_from_windows(save, chat, tmp_path):
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_piped_lines_may_be_blank_and_have_any_ending(save, chat, tmp_path, end):
     save()
-    result = chat([], stdin=piping("w5\r\n\n  \nw7 é", "utf-8-sig"))
+    result = chat([], stdin=piping(f"w5{end}{end}  {end}w7 é", "utf-8-sig"))
     assert_same(result, fresh(tmp_path, ["w5", "w7 w0"]))
     assert "> w5\n" in result.err and result.err.count("reached --max-tokens") == 2
 

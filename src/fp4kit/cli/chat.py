@@ -28,7 +28,8 @@ def chat(replier: Replier) -> None:
         raise CommandError("there is no prompt, and no standard input to chat on")
     is_typed = sys.stdin.isatty()
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace" if is_typed else "strict")  # A backspace can leave half a character.
+        # At a terminal, a backspace can leave half a character.
+        sys.stdin.reconfigure(encoding="utf-8", errors="replace" if is_typed else "strict", newline=None)
     if not replier.uses_template:
         reason = "With --raw" if replier.raw else "The model has no chat template, so"
         note(f"{reason} each line is continued by itself, with no history.")
@@ -87,13 +88,12 @@ def _piped_lines() -> Iterator[str]:
     """Each is shown after the prompt, so that both streams together read like a typed chat."""
     try:
         for line in sys.stdin:
-            line = line.removeprefix("\ufeff").rstrip("\r\n")
+            line = line.removeprefix("\ufeff").rstrip("\n")
             if line.strip():
                 note(PROMPT + printable(line))
             yield line
     except UnicodeDecodeError as error:
-        encoding = sys.stdin.encoding.upper()
-        raise CommandError(f"the input is not valid {encoding}; save it as {encoding}") from error
+        raise CommandError("the input is not valid UTF-8; save it as UTF-8") from error
 
 
 def _typed_lines() -> Iterator[str]:

@@ -17,6 +17,7 @@ from fp4kit.bench.suites.vllm import STOCK, Figures, Result
 from fp4kit.bench.suites.vllm_models import MODELS, Model
 from fp4kit.checkpoint.signals import signals_as_interrupt
 from fp4kit.cli.bench import report
+from fp4kit.cli.model_options import reporting_problems
 from fp4kit.cli.output import CommandError, JsonOption, note, print_rows, showing_progress, shown_bytes
 from fp4kit.integrations.vllm import settings
 from fp4kit.integrations.vllm.plugin import TESTED_VERSION
@@ -41,10 +42,8 @@ def vllm(
     chosen = [_model(name) for name in dict.fromkeys(models or MODELS)]
     if importlib.util.find_spec("vllm") is None:
         raise CommandError(f"this benchmark needs vLLM: pip install 'vllm=={TESTED_VERSION}.*'")
-    try:
+    with reporting_problems():
         settings.activations("mxfp4")  # An engine would take a minute to find a mistyped value.
-    except ValueError as error:
-        raise CommandError(str(error)) from error
     if logs is not None:
         try:
             logs.mkdir(parents=True, exist_ok=True)

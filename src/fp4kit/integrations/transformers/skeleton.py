@@ -121,9 +121,11 @@ def read_generation_config(model: Any, config: Section) -> None:
             model.generation_config = generation_config.from_model_config(model.config.to_dict() | config.values)
         else:
             model.generation_config = generation_config.from_dict(settings.values)
-    except (AttributeError, TypeError, ValueError) as error:
+    except ValueError as error:
+        raise FileError(settings.path, str(error)) from error
+    except (AttributeError, TypeError) as error:
         key = next((key for key in settings if _has_wrong_type(key, settings.get(key))), None)
-        if key is None or isinstance(error, ValueError):
+        if key is None:
             raise FileError(settings.path, str(error)) from error
         raise settings.error(key, f"another type ({error})") from error
 

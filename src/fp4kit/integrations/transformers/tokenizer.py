@@ -14,7 +14,8 @@ _WHOLE_VOCABULARIES = ("tokenizer.json", "tekken.json", ".model")  # Unlike voca
 
 
 def load_tokenizer(folder: Path, config: Any) -> Any:
-    if not tokenizer_files(folder):
+    files = tokenizer_files(folder)
+    if not files:
         raise FileNotFoundError(f"{folder}: it has no tokenizer; expected tokenizer.json or the like")
     transformers = import_transformers()
     with tempfile.TemporaryDirectory() as clean:
@@ -23,20 +24,19 @@ def load_tokenizer(folder: Path, config: Any) -> Any:
             tokenizer = transformers.AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
             tokenizer("")  # Some settings are first read here.
         except Exception as error:  # The tokenizers library raises plain Exception.
-            for path in tokenizer_files(folder):
+            for path in files:
                 if path.suffix == ".json":
                     read_json(path)  # Its error names the file, which transformers' does not.
             reason = str(error).replace(clean, str(folder))
-            names = ", ".join(path.name for path in tokenizer_files(folder))
+            names = ", ".join(path.name for path in files)
             problem = f"its tokenizer cannot be loaded from {names}: {type(error).__name__}: {reason}"
             raise FileError(folder, problem) from error
-    _require_vocabulary(tokenizer, folder)
+    _require_vocabulary(tokenizer, folder, {path.name for path in files})
     return tokenizer
 
 
-def _require_vocabulary(tokenizer: Any, folder: Path) -> None:
+def _require_vocabulary(tokenizer: Any, folder: Path, names: set[str]) -> None:
     """Without these files, transformers builds a tokenizer that drops the text or splits it into letters."""
-    names = {path.name for path in tokenizer_files(folder)}
     parts = (tokenizer.vocab_files_names.get(kind) for kind in ("vocab_file", "merges_file"))
     missing = " and ".join(name for name in parts if name and name not in names)
     if missing and not any(name.endswith(_WHOLE_VOCABULARIES) for name in names):

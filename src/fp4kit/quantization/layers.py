@@ -53,6 +53,11 @@ def _weights_read_by(code: CodeType) -> Iterator[str]:
 
     It reads bytecode because a class that was typed at a prompt, or shipped compiled, has no source.
     """
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _weights_read_by(constant)
+    if "weight" not in code.co_names:
+        return  # Disassembling every method of a model would take longer than quantizing it on a GPU.
     chain = "*"
     for instruction in dis.get_instructions(code):
         value = instruction.argval
@@ -61,8 +66,6 @@ def _weights_read_by(code: CodeType) -> Iterator[str]:
                 yield chain
             chain += f".{value}"
         elif instruction.opname != "EXTENDED_ARG":
-            if isinstance(value, CodeType):
-                yield from _weights_read_by(value)
             # From Python 3.13 one instruction may load two variables.
             chain = "" if value == "self" or (isinstance(value, tuple) and value[-1:] == ("self",)) else "*"
 

@@ -35,6 +35,7 @@ GEMMS = (
     Case(3, 37, 96, "mxfp4", activations="mxfp4", misaligned=True),
     Case(7, 67, 1040, "nvfp4", "plain/nvidia", "nvfp4", batch=2, bias=bfloat16),
     Case(5, 275, 1552, "nvfp4", "tiled", bias=bfloat16, scaled=True),
+    Case(11, 70, 1040, "nvfp4", "tiled", "nvfp4", scaled=True),
     Case(19, 70, 1056, "mxfp4", "tiled_narrow", x=float16, bias=float16, scaled=True),
     Case(13, 80, 1088, "mxfp4", "aiter", "mxfp4"),
     Case(43, 208, 1056, "mxfp4", activations="mxfp4", bias=bfloat16, scaled=True),

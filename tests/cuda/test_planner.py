@@ -176,10 +176,20 @@ def test_tma_is_asked_for_hardly_any_absent_tokens():
 @every_chip
 @pytest.mark.parametrize("layout", ["aiter", "tiled_tight"])
 def test_mxfp4_activations_take_one_launch_for_few_tokens_and_never_three(chip, layout):
-    for n, k, few in ((2880, 512, 16), (2112, 7168, 16), (28672, 4096, 8)):
+    on_widest = 0 if chip.has_wgmma and layout in PREPARED_SCALES else 8  # Streaming it pays for a second launch.
+    for n, k, few in ((2880, 512, 16), (2112, 7168, 16), (4096, 4096, 8), (28672, 4096, on_widest)):
         for m in (1, 4, 9, 16, 17, 64, 256, 4096):
             problem = Case(m, n, k, "mxfp4", layout, "mxfp4").problem()
             assert len(plan_launches(problem, choose_plan(problem, chip), chip)) <= (1 if m <= few else 2)
+
+
+@pytest.mark.parametrize("activations", filter(None, ACTIVATIONS))
+@pytest.mark.parametrize("m", [1, 8, 16, 64])
+def test_a_wide_weight_is_streamed_with_quantized_activations_too(m, activations):
+    problem = Case(m, 28672, 4096, "nvfp4", "tiled", activations).problem()
+    plan = choose_plan(problem, H100)
+    assert isinstance(plan, StreamPlan)
+    assert plan.convert_x(problem)
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)

@@ -54,6 +54,17 @@ GATED = (
     Streamed(Case(19, 2 * 160, 2880, "nvfp4", "tiled", scaled=True), GELU),
     Streamed(Case(29, 131, 1056, "mxfp4", "tiled_tight"), RELU2),
 )
+# These follow convert_x. With "nvfp4" or a packed x, each token has a tensor scale.
+CONVERTED = (
+    Streamed(Case(1, 275, 2080, "mxfp4", "tiled_tight", "mxfp4", bias=bfloat16)),
+    Streamed(Case(7, 131, 1040, "nvfp4", "tiled", "nvfp4", x=float16, bias=float16)),
+    Streamed(Case(21, 198, 1056, "mxfp4", "tiled", "fp8", x=float32)),
+    Streamed(Case(45, 134, 3088, "nvfp4", "tiled", "nvfp4", bias=float32, scaled=True)),
+    Streamed(Case(5, 709, 416, "mxfp4", "tiled_narrow", x="nvfp4", out=float32, scaled=True)),
+    Streamed(Case(90, 70, 1056, "nvfp4", "tiled", x="mxfp4", scaled=True)),
+    Streamed(Case(13, 131, 1040, "nvfp4", "tiled", x=float16, misaligned=True)),
+    Streamed(Case(6, 2 * 176, 1040, "nvfp4", "tiled", "nvfp4", bias=bfloat16), SILU),
+)
 
 
 def _traits(case, plan):
@@ -65,32 +76,35 @@ def _traits(case, plan):
     yield kind, "partials", plan.partials_in_stages, plan.ctas_per_sm
 
 
-PLANS = covering([(case, plan) for case in (*PLAIN, *GATED) for plan in case.plans()], _traits)
+PLANS = covering([(case, plan) for case in (*PLAIN, *GATED, *CONVERTED) for plan in case.plans()], _traits)
 
 
-def _bound(plan, x, weight, bias, out, gate=None):
+def _bound(case, plan, x, weight, bias, input_scale, out):
     if not chip_of(GPU).has_wgmma:
         pytest.skip("these plans are Hopper's")
-    return bind_plan(describe_linear(x, weight, bias, None, None, out, gate), plan, chip_of(GPU))
+    problem = describe_linear(x, weight, bias, case.plain.activations, input_scale, out, case.gate)
+    return bind_plan(problem, plan, chip_of(GPU))
 
 
 @pytest.mark.gpu
 @for_each_plan(PLANS)
 def test_plan(case, plan):
-    x, weight, bias, _ = case.plain.operands()
-    truth = true_linear(x, weight, bias)
+    x, weight, bias, input_scale = operands = case.plain.operands()
+    truth = true_linear(x, weight, bias, activations=case.plain.activations, input_scale=input_scale)
     truth = true_gate(truth, case.gate) if case.gate else truth
-    x, weight, bias = (moved(each, GPU) for each in (x, weight, bias))
-    outs = [awkward(x.new_full(truth.shape, torch.nan, dtype=case.plain.out_dtype), "padded") for _ in range(2)]
+    operands = [moved(each, GPU, case.plain.misaligned) for each in operands]
+    outs = [
+        awkward(torch.full(truth.shape, torch.nan, dtype=case.plain.out_dtype, device=GPU), "padded") for _ in range(2)
+    ]
     for out in outs:
-        _bound(plan, x, weight, bias, out, case.gate)(x, weight, bias, None, out)
+        _bound(case, plan, *operands, out)(*operands, out)
         assert_surroundings_intact(out)
-    assert_contract(outs[0].cpu(), truth, None)
+    assert_contract(outs[0].cpu(), truth, case.plain.activations)
     assert_same_bits(*outs)
 
 
 @pytest.mark.gpu
-@for_each_plan(covering([pair for pair in PLANS if not pair[0].gate], lambda case, plan: [(case, plan.uses_wgmma)]))
+@for_each_plan(covering([pair for pair in PLANS if pair[0] in PLAIN], lambda case, plan: [(case, plan.uses_wgmma)]))
 def test_the_identity_returns_the_weights(case, plan):
     """The scales are from all the range of the layout. A plan takes one tile of tokens at a time."""
     plain = weight_over_the_range(case.plain)
@@ -98,7 +112,7 @@ def test_the_identity_returns_the_weights(case, plan):
     x = torch.eye(k + -k % tokens, k, dtype=case.plain.x, device=GPU).split(tokens)
     outs = torch.full((len(x), tokens, case.plain.n), torch.nan, dtype=case.plain.out_dtype, device=GPU)
     out = outs[0].clone()
-    run = _bound(plan, x[0], weight, None, out)
+    run = _bound(case, plan, x[0], weight, None, None, out)
     for tile, result in zip(x, outs, strict=True):
         run(tile, weight, None, None, out)
         result.copy_(out)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from fp4kit.backends.cuda.convert_x import ConvertX
 from fp4kit.backends.cuda.gemm import (
     BARRIER_BYTES,
     DENSE,
@@ -36,6 +37,7 @@ from fp4kit.backends.cuda.operands import (
     Parts,
     View,
     exact_arithmetic,
+    is_repacked,
     view,
 )
 from fp4kit.backends.cuda.plan import costs
@@ -73,6 +75,7 @@ class StreamMmaConfig(Config):
     out: CppType
     schedule: ScheduleKind
     gate_rows: int
+    is_converted: bool
     tile_m: int
     tile_n: int
     cta_split_k: int
@@ -164,8 +167,8 @@ class StreamPlan:
         """This plan, if it can take as many gate rows as up rows."""
         return None if alternates and self.strips % 2 else self
 
-    def convert_x(self, problem: LinearProblem, grouping: Grouping = DENSE) -> None:
-        return None
+    def convert_x(self, problem: LinearProblem, grouping: Grouping = DENSE) -> ConvertX | None:
+        return None if tma_can_read_x(problem) else ConvertX(problem, exact_arithmetic(problem), False, grouping)
 
     def ctas(self, problem: LinearProblem, grouping: Grouping = DENSE) -> int:
         return (
@@ -216,19 +219,22 @@ class StreamPlan:
         return min(max(wanted, _LEAST_EAGER_BYTES), _PREFETCH_BYTES)
 
     def launch(self, problem: LinearProblem, chip: Chip, grouping: Grouping = DENSE) -> Launch:
-        assert isinstance(problem.x, Dense)
-        assert not grouping.is_dense or (problem.batch == 1 and problem.m <= self.tile_m)
+        convert, pointers = self.convert_x(problem, grouping), grouping.pointers
+        x, x_data = (convert.converted, pointers.scratch) if convert else (problem.x, pointers.x)
+        assert isinstance(x, Dense)
+        assert (problem.batch == 1 and problem.m <= self.tile_m) if grouping.is_dense else not convert
         assert not grouping.needs_x_sorted(problem), "the kernel takes a sorted schedule for the second GEMM's"
-        dtype, pointers, ctas = exact_arithmetic(problem).dtype, grouping.pointers, self.ctas(problem, grouping)
+        ctas = self.ctas(problem, grouping)
         weight_type, weight = weight_operand(problem, grouping)
         # With room for another CTA, some SMs would get two of this kernel's while others had none.
         shared_bytes = max(self.shared_bytes, chip.shared_bytes // (self.ctas_per_sm + 1))
         config = StreamMmaConfig(
             weight=weight_type,
-            operand=FLOAT_TYPES[dtype],
+            operand=FLOAT_TYPES[x.dtype],
             out=output_type(problem),
             schedule=grouping.schedule,
             gate_rows=gate_rows(problem),
+            is_converted=convert is not None,
             tile_m=self.tile_m,
             tile_n=self.tile_n,
             cta_split_k=self.cta_split_k,
@@ -243,18 +249,18 @@ class StreamPlan:
         )
         k_tile_bytes = min(ctas, chip.sms * self.ctas_per_sm) * self.stage_weight_bytes  # Of all CTAs that run at once.
         params = StreamParams(
-            output=output_args(problem, pointers),
+            output=output_args(problem, pointers, convert.found_scale if convert else None),
             weight=weight,
             routing=grouping.routing,
-            x=view(pointers.x, problem.x.strides),
+            x=view(x_data, x.strides),
             prefetch_k_tiles=ceil_div(_PREFETCH_BYTES, k_tile_bytes),
             eager_k_tiles=max(round(self._eager_bytes(problem, ctas) / k_tile_bytes), 1),
         )
         box = None
         if self.uses_wgmma:
-            config = StreamWgmmaConfig(**vars(config), wgmma=CppFunction(wgmma_function(dtype, self.tile_m)))
-            row = max(problem.x.strides[1], problem.k)  # An axis of size 1 may come with any stride.
-            box = Box(pointers.x, dtype.itemsize, (1, problem.m, problem.k), (problem.m * row, row), problem.m)
+            config = StreamWgmmaConfig(**vars(config), wgmma=CppFunction(wgmma_function(x.dtype, self.tile_m)))
+            row = max(x.strides[1], problem.k)  # An axis of size 1 may come with any stride.
+            box = Box(x_data, x.dtype.itemsize, (1, problem.m, problem.k), (problem.m * row, row), problem.m)
         return Launch(config, params, ctas, self.threads, shared_bytes, self.split_k, box=box)
 
 
@@ -271,7 +277,7 @@ def candidates(problem: LinearProblem, chip: Chip) -> Iterator[StreamPlan]:
 
 def grouped_candidates(problem: LinearProblem, chip: Chip) -> Iterator[StreamPlan]:
     """The plans that can take their tokens by index. `problem` is one tile of tokens."""
-    for plan in _mma_plans(problem, chip):
+    for plan in _grouped_mma_plans(problem, chip):
         # Clusters come and go with empty stages, so those that run must keep more of the weight in flight.
         deeper = replace(plan, stages=plan.stages + plan.cta_split_k)
         pays = plan.split_k > 1 and deeper.stages <= min(_MOST_STAGES, problem.k / TILE_K / plan.split_k)
@@ -280,10 +286,15 @@ def grouped_candidates(problem: LinearProblem, chip: Chip) -> Iterator[StreamPla
 
 def slot_sum_candidates(problem: LinearProblem, top_k: int, chip: Chip) -> Iterator[StreamPlan]:
     """The plans in which the CTAs of a cluster are one token's slots, each with all of K."""
-    for alone in _mma_plans(replace(problem, m=1), chip):
+    for alone in _grouped_mma_plans(replace(problem, m=1), chip):
         plan = replace(alone, split_k=top_k)
         if alone.split_k == alone.passes == 1 and plan.fits(chip):
             yield plan
+
+
+def _grouped_mma_plans(problem: LinearProblem, chip: Chip) -> tuple[StreamPlan, ...]:
+    """None of them follows `convert_x`, which would let a second GEMM start before the routing is known."""
+    return _mma_plans(problem, chip) if tma_can_read_x(problem) else ()
 
 
 def _mma_plans(problem: LinearProblem, chip: Chip) -> tuple[StreamPlan, ...]:
@@ -291,7 +302,7 @@ def _mma_plans(problem: LinearProblem, chip: Chip) -> tuple[StreamPlan, ...]:
 
 
 def _plans_of(problem: LinearProblem, uses_wgmma: bool, tile_m: int, chip: Chip) -> tuple[StreamPlan, ...]:
-    if not (chip.has_wgmma and tma_can_read_x(problem)):
+    if not (chip.has_wgmma and is_repacked(problem.weight) and exact_arithmetic(problem).terms == 1):
         return ()
     return _plans(uses_wgmma, tile_m, ceil_div(problem.k, TILE_K), TILE_K // problem.weight.format.block, chip)
 

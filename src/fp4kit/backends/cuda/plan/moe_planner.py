@@ -39,11 +39,12 @@ class MoEPlan:
     indexes_x: bool = True  # The first GEMM reads the caller's x by index. Otherwise `convert_x` sorts a copy.
 
 
+def _rows_of(dtype: torch.dtype, columns: int) -> Dense:
+    return Dense(dtype, (0, columns, 1), aligned=True)
+
+
 def grouped_problems(problem: MoEProblem, sorts: bool) -> tuple[LinearProblem, LinearProblem]:
     """The problems of the two grouped GEMMs. Each has a batch of one, and a token for each slot."""
-
-    def rows_of(dtype: torch.dtype, columns: int) -> Dense:
-        return Dense(dtype, (0, columns, 1), aligned=True)
 
     def gemm(projection: Projection, x: Dense, out: Dense) -> LinearProblem:
         stride = projection.input_scale_stride
@@ -61,8 +62,8 @@ def grouped_problems(problem: MoEProblem, sorts: bool) -> tuple[LinearProblem, L
             input_scale_strides=None if stride is None else (stride, 0, 0),
         )
 
-    inner = rows_of(problem.x.dtype, problem.intermediate)
-    terms = rows_of(term_dtype(problem) if sorts else problem.x.dtype, problem.hidden)
+    inner = _rows_of(problem.x.dtype, problem.intermediate)
+    terms = _rows_of(term_dtype(problem) if sorts else problem.x.dtype, problem.hidden)
     return replace(gemm(problem.gate_up, problem.x, inner), gate=problem.gate), gemm(problem.down, inner, terms)
 
 
@@ -178,8 +179,9 @@ def _costed_problems(problem: MoEProblem, sorts: bool, tile_m: int) -> tuple[Lin
         tokens = min(ceil_div(problem.slots, tiles), tile_m)
         return _as_batch(first, tiles, tokens), _as_batch(second, tiles, tokens)
     # One token's slots cost what a longer K would, split among them.
-    joined = replace(_as_batch(second, problem.tokens, 1), k=problem.top_k * round_up(second.k, TILE_K))
-    return _as_batch(first, problem.slots, 1), joined
+    k = problem.top_k * round_up(second.k, TILE_K)
+    joined = replace(second, k=k, x=_rows_of(problem.x.dtype, k))
+    return _as_batch(first, problem.slots, 1), _as_batch(joined, problem.tokens, 1)
 
 
 def moe_cost(problem: MoEProblem, plan: MoEPlan, chip: Chip) -> float:

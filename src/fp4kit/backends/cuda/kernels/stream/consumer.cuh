@@ -139,6 +139,12 @@ struct Finisher {
     if constexpr (kSplitK > 1) {
       shared.reduction.exchange(acc, &shared.received, work.rank, thread);
     }
+    if (Config::kIsConverted && output.token_scale.data) {
+      UNROLL
+      for (int i = 0; i < kThreadTokens * kUnitRows; i++) {
+        acc[i] *= token_factor(output, 0, first_token + i / kUnitRows * kTokenLanes);
+      }
+    }
     UNROLL
     for (int rank = 0; rank <= Reduction::owner(kThreadTokens - 1); rank++) {
       if (kSplitK == 1 || rank == work.rank) {

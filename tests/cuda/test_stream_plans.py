@@ -86,10 +86,8 @@ def _bound(case, plan, x, weight, bias, input_scale, out):
     return bind_plan(problem, plan, chip_of(GPU))
 
 
-@pytest.mark.gpu
-@for_each_plan(PLANS)
-def test_plan(case, plan):
-    x, weight, bias, input_scale = operands = case.plain.operands()
+def _check(case, plan, operands):
+    x, weight, bias, input_scale = operands
     truth = true_linear(x, weight, bias, activations=case.plain.activations, input_scale=input_scale)
     truth = true_gate(truth, case.gate) if case.gate else truth
     operands = [moved(each, GPU, case.plain.misaligned) for each in operands]
@@ -101,6 +99,22 @@ def test_plan(case, plan):
         assert_surroundings_intact(out)
     assert_contract(outs[0].cpu(), truth, case.plain.activations)
     assert_same_bits(*outs)
+
+
+@pytest.mark.gpu
+@for_each_plan(PLANS)
+def test_plan(case, plan):
+    _check(case, plan, case.plain.operands())
+
+
+@pytest.mark.gpu
+@for_each_plan([(case, plan) for case, plan in PLANS if case.plain.activations and case.plain.m > 3])
+def test_a_quantized_token_affects_no_other(case, plan):
+    operands = case.plain.operands()
+    operands.x[0, -1] = torch.nan
+    operands.x[1] = 0
+    operands.x[2] *= 4
+    _check(case, plan, operands)
 
 
 @pytest.mark.gpu

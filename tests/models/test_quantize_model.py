@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -60,6 +61,35 @@ def test_what_cannot_be_quantized_stays_dense_and_says_why():
     assert "odd (K = 48 is not a multiple of 32)" in report and "wide (the weight is torch.float64)" in report
     assert "encoder.linear1, encoder.linear2 (the parent module reads the weight itself)" in report
     assert list(packed_layers(model)) == ["fine"] and model.fine.activations == "mxfp4"
+
+
+class Reader(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in "abcde":
+            self.add_module(name, torch.nn.Linear(32, 32))
+
+    def affinity(self):
+        return self.a.weight
+
+    @functools.cached_property
+    def transposed(self):
+        return self.b.weight.T
+
+    @staticmethod
+    def norm_of(module):
+        return module.c.weight.norm()
+
+    def forward(self, xs):
+        return (x @ self.d.weight for x in xs)
+
+    def _initialize_weights(self):
+        self.e.weight.zero_()
+
+
+def test_a_read_in_any_method_but_an_initialiser_keeps_a_layer_dense():
+    with pytest.warns(UserWarning, match=r"a, b, c and 1 more \(the parent module reads"):
+        assert list(packed_layers(fp4kit.quantize_model(Reader()))) == ["e"]
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,11 @@ import collections
 import dis
 import functools
 import inspect
+import re
 from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 from types import CodeType
+from typing import Any
 
 import torch
 
@@ -19,6 +21,7 @@ from fp4kit.quantization.stacks import Stack, gate_of, routers_in, stack_of
 from fp4kit.quantization.wrappers import adapter_obstacle, adapters_in, saving_obstacle, unwrapped
 
 _NAMES_SHOWN = 3
+_INITIALISES = re.compile(r"(^|_)(re)?(init|initiali[sz]\w+|reset)(_|$)")
 
 
 def summary(names: Sequence[str]) -> str:
@@ -70,12 +73,17 @@ def _weights_read_by(code: CodeType) -> Iterator[str]:
             chain = "" if value == "self" or (isinstance(value, tuple) and value[-1:] == ("self",)) else "*"
 
 
+def _getter(member: Any) -> Any:
+    if isinstance(member, functools.cached_property):
+        return member.func
+    return member.fget if isinstance(member, property) else member
+
+
 @functools.cache
 def _weights_read_in(owner: type) -> frozenset[str]:
     """Collects such chains from the methods and properties that run after a module has been initialised."""
     members = (item for base in owner.__mro__ for item in vars(base).items())
-    running = (each for name, each in members if "init" not in name and "reset" not in name)
-    methods = filter(inspect.isfunction, (each.fget if isinstance(each, property) else each for each in running))
+    methods = filter(inspect.isroutine, (_getter(each) for name, each in members if not _INITIALISES.search(name)))
     functions = filter(inspect.isfunction, map(inspect.unwrap, methods))
     return frozenset(chain for function in functions for chain in _weights_read_by(function.__code__))
 
